@@ -1,0 +1,1 @@
+//! Reordering, deduplication and current state.

@@ -1,0 +1,1 @@
+//! The lake: Parquet files, Delta logs, commits and upkeep.

@@ -1,0 +1,1 @@
+//! Connectors and formats: bytes in, change batches out.
