@@ -1,1 +1,22 @@
-//! From a config to a running pipeline.
+//! From a config to a running pipeline: config → plan → graph.
+
+mod committing;
+mod config;
+mod connectors;
+mod control;
+mod cut;
+mod graph;
+mod intake;
+mod parcel;
+mod plan;
+mod recovery;
+mod run;
+mod sample;
+mod shard;
+mod worker;
+
+pub use connectors::ConnectorConfig;
+pub use control::{Control, Progress};
+pub use plan::{Plan, SourcePlan};
+pub use run::{Limits, Options, Outcome, run};
+pub use sample::{check, sample};

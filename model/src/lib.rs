@@ -1,1 +1,28 @@
-//! The words that all parts of Tidewell share.
+//! The words that all parts of Tidewell share. No I/O and no timely.
+
+mod batch;
+mod canonical;
+mod cast;
+mod compare;
+mod error;
+mod history;
+mod key;
+mod ledger;
+pub mod position;
+pub mod record;
+mod schema;
+mod sort;
+mod types;
+
+pub use batch::{ChangeBatch, Op, RowRef};
+pub use canonical::digests;
+pub use cast::cast;
+pub use compare::Comparer;
+pub use error::{Context, Error, Fault, Result};
+pub use history::{History, Seen};
+pub use key::Key;
+pub use ledger::{Ledger, Reject};
+pub use position::Position;
+pub use schema::{BEFORE, COLUMNS_MAX, EventOrder, META_COLUMNS, Schema, nanos_column, same_name, same_names};
+pub use sort::sort_rows;
+pub use types::{Column, ColumnType, Origin};

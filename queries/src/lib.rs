@@ -1,1 +1,25 @@
-//! Answers read from a lake.
+//! Answers read from a lake at one commit: snapshots, changes, one key's story, and checks of `current`.
+//!
+//! They read only the files and pages that can matter, on all cores. Memory follows the number of keys, not of changes.
+
+mod changes;
+mod explain;
+mod history;
+mod merge;
+mod net;
+mod newest;
+mod output;
+mod point;
+mod rebuild;
+mod snapshot;
+mod verify;
+
+pub use changes::Mode;
+pub use history::Table;
+pub use output::Destination;
+pub use point::{Period, Point};
+pub use rebuild::rebuild;
+
+fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

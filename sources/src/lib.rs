@@ -1,1 +1,23 @@
-//! Connectors and formats: bytes in, change batches out.
+//! Connectors, which fetch chunks of input, and formats, which turn a chunk into change batches.
+//!
+//! ```text
+//! Connector ─► Partition ─► Chunk ─► Decoder ─► format ─► cells ─► Output ─► ChangeBatch
+//!              (I/O, in order)       (no I/O, on any worker)
+//! ```
+
+mod catalog;
+mod connector;
+mod decoder;
+pub mod files;
+mod format;
+pub mod rows;
+mod spec;
+mod stitch;
+
+pub use catalog::{Catalog, table_name};
+pub use connector::{Chunk, Connector, Offsets, Opening, Partition, Payload, Rows};
+pub use decoder::{Decoded, Decoder, Sample};
+pub use format::change_table::lsn;
+pub use format::{Layout, MESSAGE_BYTES_MAX};
+pub use spec::{DateOrder, DecimalMark, Decimals, Declared, Format, OnError, Order, SourceSpec, Spelling, TableSpec};
+pub use stitch::Carry;

@@ -1,0 +1,116 @@
+//! The config as it is written. [`crate::Plan`] is what it means.
+
+mod document;
+
+use std::num::NonZero;
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Deserializer};
+use tidewell_sources::{DateOrder, DecimalMark, Decimals, Declared, Format, OnError};
+
+pub(crate) use self::document::{Document, Section};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Config {
+    pub lake: LakeConfig,
+    /// Each is read in two parts, [`SourceConfig`] and its kind's own.
+    pub sources: IndexMap<String, serde::de::IgnoredAny>,
+    pub tables: IndexMap<String, TableConfig>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct LakeConfig {
+    pub path: String,
+    pub commit_every: Option<Span>,
+    pub commit_rows: Option<NonZero<u64>>,
+    pub snapshot_every: Option<Span>,
+    pub snapshots_kept: Option<NonZero<usize>>,
+    pub retention: Option<Span>,
+}
+
+/// The keys that every kind of source has.
+#[derive(Deserialize)]
+pub(crate) struct SourceConfig {
+    pub kind: String,
+    pub format: Option<Format>,
+    pub max_lateness: Option<Span>,
+    pub max_lateness_rows: Option<u64>,
+    pub on_error: Option<OnError>,
+    pub order: Option<Arrival>,
+    pub date_order: Option<DateOrder>,
+    pub decimal_mark: Option<DecimalMark>,
+    pub decimals: Option<Decimals>,
+    pub null: Option<String>,
+}
+
+impl SourceConfig {
+    pub const KEYS: [&str; 10] = [
+        "kind",
+        "format",
+        "max_lateness",
+        "max_lateness_rows",
+        "on_error",
+        "order",
+        "date_order",
+        "decimal_mark",
+        "decimals",
+        "null",
+    ];
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Arrival {
+    Arrival,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TableConfig {
+    pub source: String,
+    pub from: Option<String>,
+    pub key: Option<Vec<String>>,
+    pub id: Option<String>,
+    pub time: Option<String>,
+    pub retry_window: Option<Span>,
+    #[serde(default)]
+    pub keep_before: bool,
+    #[serde(default)]
+    pub columns: IndexMap<String, Declared>,
+    #[serde(default)]
+    pub exclude: Vec<String>,
+    #[serde(default)]
+    pub delete_when: IndexMap<String, Values>,
+}
+
+/// A length of time, such as `"250ms"`, `"1h 30m"` or `0`.
+#[derive(Clone, Copy)]
+pub(crate) struct Span(pub Duration);
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        /// Longer than anyone means, and short enough to add to any clock.
+        const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+        let Values(texts) = Values::deserialize(deserializer)?;
+        let span = humantime::parse_duration(&texts.join(",")).ok().filter(|span| *span <= LONGEST);
+        span.map(Self)
+            .ok_or_else(|| serde::de::Error::custom("expected a length of time with its unit, such as \"5s\""))
+    }
+}
+
+/// One plain value or a list of them, as text.
+pub(crate) struct Values(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Values {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        use serde_json::Value;
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_string);
+        Ok(Self(match Value::deserialize(deserializer)? {
+            Value::Array(values) => values.iter().map(text).collect(),
+            value => vec![text(&value)],
+        }))
+    }
+}

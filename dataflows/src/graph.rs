@@ -1,0 +1,107 @@
+//! The dataflow that every worker runs. One graph serves all tables.
+//!
+//! ```text
+//! parcels ─exchange─► order ────────► apply ──────────────────────► write ─to worker 0─► committer
+//! marks ──broadcast─┘  │ lineage      ▲ │ each key's newest row      ▲
+//!                      └─broadcast────┘ └──► state (differential) ───┘ ±row ids
+//! ```
+//! `order` reorders and drops repeats, `apply` writes history, and `write` writes current.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+
+use tidewell_operators::{Epoch, per_epoch, state};
+use timely::container::CapacityContainerBuilder;
+use timely::dataflow::operators::vec::{Broadcast, Map};
+use timely::dataflow::operators::{Exchange, Inspect, Probe};
+use timely::dataflow::{InputHandle, ProbeHandle, Scope};
+
+use crate::Control;
+use crate::committing::Report;
+use crate::cut::{Agreement, Mark};
+use crate::intake::Intake;
+use crate::parcel::{Json, Parcel, Seat};
+use crate::shard::Shard;
+
+type Input<T> = InputHandle<Epoch, CapacityContainerBuilder<Vec<T>>>;
+
+pub(crate) struct Handles {
+    pub parcels: Input<Parcel>,
+    pub marks: Input<Json<Mark>>,
+    /// Passes an epoch once every worker has written it and the committer has the reports.
+    pub probe: ProbeHandle<Epoch>,
+    /// Set to the last epoch, once that is known.
+    pub last_epoch: Rc<std::cell::Cell<Option<Epoch>>>,
+}
+
+pub(crate) fn build(
+    scope: Scope<Epoch>,
+    seat: Seat,
+    shard: &Rc<RefCell<Shard>>,
+    mut agreement: Agreement,
+    intake: &Arc<Intake>,
+    control: &Arc<Control>,
+    reports: Option<SyncSender<Report>>,
+) -> Handles {
+    let mut handles =
+        Handles { parcels: Input::new(), marks: Input::new(), probe: ProbeHandle::new(), last_epoch: Rc::default() };
+    let parcels = handles.parcels.to_stream(scope).exchange(|parcel| parcel.worker as u64);
+    let following = intake.clone();
+    let marks = handles.marks.to_stream(scope).broadcast().inspect(move |Json(mark)| following.follow(mark.epoch));
+
+    // A stage that fails sends nothing on, so the committer never has all the reports of that epoch.
+    let (own, fails, intake, last_epoch) = (shard.clone(), control.clone(), intake.clone(), handles.last_epoch.clone());
+    let (ordered, lineage) = per_epoch("Order", parcels, marks, move |epoch, parcels, marks| {
+        let marks: Vec<_> = marks.into_iter().map(|Json(mark)| mark).collect();
+        if marks.len() < seat.peers {
+            return Default::default();
+        }
+        let ordered = agreement.cut(marks, epoch == 0).and_then(|cut| {
+            last_epoch.set(cut.is_last.then_some(epoch));
+            if seat.leads_process() {
+                intake.observe(&cut)?;
+                cut.landed
+                    .iter()
+                    .filter(|_| seat.index > 0)
+                    .try_for_each(|landed| intake.committed(&landed.offsets))?;
+            }
+            own.borrow_mut().order(epoch, parcels, Rc::new(cut))
+        });
+        fails.ok(ordered).map(|(ordered, lineage)| (vec![ordered], lineage)).unwrap_or_default()
+    });
+
+    let (own, fails) = (shard.clone(), control.clone());
+    let (offered, updates) = per_epoch("Apply", ordered, lineage.broadcast(), move |epoch, mut ordered, lineage| {
+        let applied = ordered.pop().and_then(|ordered| fails.ok(own.borrow_mut().apply(epoch, ordered, lineage)));
+        applied.map(|(offered, updates)| (vec![offered], updates)).unwrap_or_default()
+    });
+
+    let (newest, state) = state::newest(updates);
+    shard.borrow_mut().state = Some(state);
+    // The first epoch's rows were read back from `current`, and are there already.
+    let changes = newest.inner.flat_map(|((key, version), epoch, change)| {
+        Some(((key.table(), version.value?), change)).filter(|_| epoch > 0)
+    });
+
+    let (own, fails) = (shard.clone(), control.clone());
+    let (written, _) = per_epoch::<_, _, _, ()>("Write", offered, changes, move |epoch, mut offered, changes| {
+        let report = offered.pop().and_then(|offered| {
+            let cut = offered.cut.clone();
+            let staged = fails.ok(own.borrow_mut().write(epoch, offered, changes))?;
+            Some(Json(Report {
+                staged,
+                commits: cut.commits,
+                is_last: cut.is_last,
+                was_put_off: cut.commit_was_due && !cut.commits,
+            }))
+        });
+        (report.into_iter().collect(), Vec::new())
+    });
+
+    // The send blocks while the committer is behind. If it has failed, the run is ending anyway.
+    let send = move |Json(report)| _ = reports.as_ref().map(|reports| reports.send(report));
+    written.exchange(|_| 0).map(send).probe_with(&handles.probe);
+    handles
+}

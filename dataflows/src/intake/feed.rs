@@ -1,0 +1,155 @@
+//! One source within one process: its partitions, and which to read next.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tidewell_model::Position;
+use tidewell_sources::{Carry, Connector, Order, Partition};
+
+use super::watermark::Watermark;
+use crate::SourcePlan;
+use crate::cut::{Reach, SourceMark};
+
+/// A partition that stays silent is asked less and less often, down to this.
+const POLL_EVERY_MAX: Duration = Duration::from_millis(250);
+/// With thousands of partitions, each is asked so seldom that asking them all takes little time.
+const POLL_EVERY_PER_PARTITION: Duration = Duration::from_micros(500);
+
+type SharedConnector = Arc<Mutex<Box<dyn Connector>>>;
+
+pub(crate) struct Feed {
+    pub plan: SourcePlan,
+    /// `None` in a process that reads none of this source.
+    pub connector: Option<SharedConnector>,
+    poll_every: Duration,
+    once: bool,
+    pub(super) lanes: Vec<Lane>,
+    /// Furthest behind first.
+    ready: BTreeSet<(Position, usize)>,
+    sleeping: BinaryHeap<Reverse<(Instant, usize)>>,
+    /// When to look for new partitions. `None` while someone is, or when no one need again.
+    pub discover_at: Option<Instant>,
+    pub has_discovered: bool,
+    /// How many partitions workers have taken out to read.
+    pub reading: usize,
+    pub carry: Carry,
+    /// What the open epoch has brought.
+    pub mark: SourceMark,
+    /// Rows may be waiting for the watermark, and how far that had come at the last commit.
+    pub may_hold_rows: bool,
+    pub committed_watermark: Option<Position>,
+}
+
+pub(super) struct Lane {
+    pub name: Arc<str>,
+    partition: Option<Box<dyn Partition>>,
+    pub watermark: Watermark,
+    pub chunks_read: u64,
+    pub chunks_finished: u64,
+    pub backlog: u64,
+}
+
+impl Feed {
+    pub fn new(
+        plan: SourcePlan,
+        connector: Option<Box<dyn Connector>>,
+        carry: Carry,
+        arrivals: u64,
+        once: bool,
+    ) -> Self {
+        Self {
+            plan,
+            poll_every: connector.as_ref().map_or(POLL_EVERY_MAX, |connector| connector.poll_every()),
+            discover_at: connector.is_some().then(Instant::now),
+            has_discovered: connector.is_none(),
+            connector: connector.map(|connector| Arc::new(Mutex::new(connector))),
+            once,
+            lanes: Vec::new(),
+            ready: BTreeSet::new(),
+            sleeping: BinaryHeap::new(),
+            reading: 0,
+            carry,
+            mark: SourceMark { arrivals, ..SourceMark::default() },
+            may_hold_rows: false,
+            committed_watermark: Some(Position::default()),
+        }
+    }
+
+    /// Adds the partitions that a look, started at `started`, has found.
+    pub fn discovered(&mut self, partitions: Vec<Box<dyn Partition>>, started: Instant) {
+        let now = Instant::now();
+        for partition in partitions {
+            self.ready.insert((Position::default(), self.lanes.len()));
+            self.lanes.push(Lane {
+                name: partition.name().into(),
+                backlog: partition.backlog(),
+                partition: Some(partition),
+                watermark: Watermark::new(&self.plan, now),
+                chunks_read: 0,
+                chunks_finished: 0,
+            });
+        }
+        self.has_discovered = true;
+        self.discover_at =
+            (!self.once).then(|| now + ((now - started) * 100).clamp(POLL_EVERY_MAX / 2, Duration::from_secs(10)));
+    }
+
+    /// Takes out the partition to read next, if any has something or is due to be asked.
+    pub fn take(&mut self, now: Instant) -> Option<(usize, Box<dyn Partition>)> {
+        while let Some(Reverse((_, lane))) = self.sleeping.peek().copied().filter(|Reverse((due, _))| *due <= now) {
+            self.sleeping.pop();
+            self.make_ready(lane);
+        }
+        // Under `order = "arrival"` the order of reading is the order of the rows.
+        if self.plan.spec.order == Order::Arrival && self.reading > 0 {
+            return None;
+        }
+        let (_, lane) = self.ready.pop_first()?;
+        self.reading += 1;
+        Some((lane, self.lanes[lane].partition.take().expect("a ready lane has its partition")))
+    }
+
+    fn make_ready(&mut self, lane: usize) {
+        let by_arrival = self.plan.spec.order == Order::Arrival;
+        self.ready
+            .insert((if by_arrival { Position::default() } else { self.lanes[lane].watermark.high.clone() }, lane));
+    }
+
+    /// Takes a partition back after a read that started at `started`.
+    pub fn put_back(&mut self, index: usize, partition: Box<dyn Partition>, had_data: bool, started: Instant) {
+        let slowest = (POLL_EVERY_PER_PARTITION * self.lanes.len() as u32).max(POLL_EVERY_MAX).max(self.poll_every);
+        let lane = &mut self.lanes[index];
+        self.reading -= 1;
+        lane.backlog = if had_data { partition.backlog() } else { 0 };
+        lane.partition = Some(partition).filter(|_| had_data || !self.once);
+        if had_data {
+            lane.watermark.got_data(Instant::now());
+            self.make_ready(index);
+        } else if self.once {
+            lane.watermark.finish();
+        } else {
+            lane.watermark.caught_up(started);
+            let wait = (lane.watermark.quiet_for.unwrap_or_default() / 8).clamp(self.poll_every, slowest);
+            self.sleeping.push(Reverse((Instant::now() + wait, index)));
+        }
+    }
+
+    /// When there will next be something to do, if nothing is ready now.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.sleeping.peek().map(|Reverse((due, _))| *due).into_iter().chain(self.discover_at).min()
+    }
+
+    pub fn has_read_all(&self) -> bool {
+        self.once && self.has_discovered && self.ready.is_empty() && self.reading == 0
+    }
+
+    pub fn reach(&self, is_stopping: bool) -> Reach {
+        let mut reach = Reach { watermark: (!self.has_discovered).then(Position::default), ..Reach::default() };
+        if self.plan.spec.order != Order::Arrival {
+            self.lanes.iter().for_each(|lane| reach.merge(&lane.watermark.reach(is_stopping)));
+        }
+        reach
+    }
+}

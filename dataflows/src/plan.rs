@@ -1,0 +1,204 @@
+//! A config, checked and with its defaults filled in.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidewell_model::{ColumnType, Context, Fault, Result, same_name};
+use tidewell_sinks::store::LocalStore;
+use tidewell_sinks::{Lake, UpkeepSettings};
+use tidewell_sources::{OnError, Order, SourceSpec, Spelling, TableSpec};
+
+use crate::config::{Config, Document, SourceConfig, TableConfig};
+use crate::connectors::ConnectorConfig;
+
+const COMMIT_EVERY: Duration = Duration::from_secs(5);
+/// Each commit writes the newest row of every key that changed, so fewer and larger ones do less work.
+const COMMIT_ROWS: u64 = 10_000_000;
+const MAX_LATENESS: Duration = Duration::from_secs(5);
+const MAX_LATENESS_ROWS: u64 = 20_000;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The config's folder, where relative paths start.
+    pub folder: PathBuf,
+    lake: PathBuf,
+    pub commit_every: Duration,
+    pub commit_rows: u64,
+    pub upkeep: UpkeepSettings,
+    pub sources: Vec<SourcePlan>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SourcePlan {
+    pub spec: SourceSpec,
+    pub connector: ConnectorConfig,
+    pub max_lateness: Duration,
+    /// Stands in for `max_lateness` where rows carry no time.
+    pub max_lateness_rows: u64,
+}
+
+impl Plan {
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path).context(|| format!("could not read {}", path.display()));
+        Self::parse(path, &text.map_err(|error| error.blame(Fault::Usage))?)
+    }
+
+    /// `path` is where the config is, or would be.
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        let document = Document::parse(path, text)?;
+        let Config { lake, sources, tables } = document.section(&[], |_| true)?.read()?;
+        let folder = std::path::absolute(path)?.parent().map(Path::to_path_buf).unwrap_or_default();
+        if let Some((name, table)) = tables.iter().find(|(_, table)| !sources.contains_key(&table.source)) {
+            let known: Vec<_> = sources.keys().collect();
+            return Err(document
+                .error(&["tables", name, "source"], format!("there is no source {:?}, only {known:?}", table.source)));
+        }
+        if let Some(name) = tables.keys().find(|name| tables.keys().filter(|other| same_name(other, name)).count() > 1)
+        {
+            return Err(document.error(&["tables", name], "another table's name differs from this one only in case"));
+        }
+        if tables.is_empty() {
+            return Err(document.error(&["tables"], "there must be at least one table"));
+        }
+        let source =
+            |name: &String| source_plan(&document, name, tables.iter().filter(|(_, table)| table.source == *name));
+        let defaults = UpkeepSettings::default();
+        Ok(Self {
+            lake: folder.join(&lake.path),
+            commit_every: lake.commit_every.map_or(COMMIT_EVERY, |span| span.0),
+            commit_rows: lake.commit_rows.map_or(COMMIT_ROWS, u64::from),
+            upkeep: UpkeepSettings {
+                retention: lake.retention.map_or(defaults.retention, |span| span.0),
+                snapshot_every: lake.snapshot_every.map(|span| span.0),
+                snapshots_kept: lake.snapshots_kept.map_or(defaults.snapshots_kept, usize::from),
+                ..defaults
+            },
+            sources: sources.keys().map(source).collect::<Result<_>>()?,
+            folder,
+        })
+    }
+
+    /// Opens nothing yet, and writes nothing.
+    pub fn lake(&self) -> Result<Lake> {
+        Ok(Lake { store: Arc::new(LocalStore::new(&self.lake)) })
+    }
+
+    /// Where the lake is, if it is in a folder.
+    pub fn lake_folder(&self) -> Option<&Path> {
+        Some(&self.lake)
+    }
+}
+
+fn source_plan<'a>(
+    document: &Document,
+    name: &str,
+    tables: impl Iterator<Item = (&'a String, &'a TableConfig)>,
+) -> Result<SourcePlan> {
+    let error = |key, problem: &str| document.error(&["sources", name, key], problem);
+    let section =
+        |common: bool| document.section(&["sources", name], move |key| SourceConfig::KEYS.contains(&key) == common);
+    let config: SourceConfig = section(true)?.read()?;
+    let connector = ConnectorConfig::read(&config.kind, section(false)?).ok_or_else(|| {
+        error("kind", &format!("unknown kind {:?}, expected one of {:?}", config.kind, ConnectorConfig::KINDS))
+    })?;
+    let connector =
+        connector.map_err(|error| error.hint(format!("Every source also takes {}.", SourceConfig::KEYS.join(", "))))?;
+    let format =
+        config.format.ok_or_else(|| error("format", "the source needs a format, such as \"debezium\" or \"json\""))?;
+    let mut spec = SourceSpec {
+        name: name.to_string(),
+        format,
+        order: match (config.order, format.is_changes()) {
+            (Some(_), _) => Order::Arrival,
+            (None, true) => Order::Log,
+            (None, false) => Order::Event,
+        },
+        on_error: config.on_error.unwrap_or(if format.is_changes() { OnError::Stop } else { OnError::Reject }),
+        spelling: Spelling {
+            date_order: config.date_order,
+            decimal_mark: config.decimal_mark,
+            decimals: config.decimals,
+        },
+        null: config.null,
+        tables: Vec::new(),
+    };
+    spec.tables =
+        tables.map(|(name, table)| table_spec(document, name, table, &spec).map(Arc::new)).collect::<Result<_>>()?;
+    if spec.tables.is_empty() {
+        return Err(document.error(&["sources", name], "no table has this source"));
+    }
+    let max_lateness = config.max_lateness.map_or(MAX_LATENESS, |span| span.0);
+    let max_lateness_rows =
+        config.max_lateness_rows.unwrap_or(if max_lateness.is_zero() { 0 } else { MAX_LATENESS_ROWS });
+    Ok(SourcePlan { spec, connector, max_lateness, max_lateness_rows })
+}
+
+fn table_spec(document: &Document, name: &str, config: &TableConfig, source: &SourceSpec) -> Result<TableSpec> {
+    let refuse = |key, problem: &str| Err(document.error(&["tables", name, key], problem));
+    let spec = TableSpec {
+        name: name.to_string(),
+        from: config.from.clone(),
+        key: config.key.clone(),
+        id: config.id.clone(),
+        time: config.time.clone(),
+        retry_window: config.retry_window.map(|span| span.0),
+        keep_before: config.keep_before,
+        columns: config.columns.clone().into_iter().collect(),
+        exclude: config.exclude.clone(),
+        delete_when: config.delete_when.iter().map(|(column, values)| (column.clone(), values.0.clone())).collect(),
+    };
+    if !name.starts_with(char::is_alphanumeric) || !name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
+        let problem = "a table's name starts with a letter or digit, and has only those, `_`, `-` and `.`";
+        return Err(document.error(&["tables", name], problem));
+    }
+    let for_events = [
+        ("id", spec.id.is_some()),
+        ("time", spec.time.is_some()),
+        ("retry_window", spec.retry_window.is_some()),
+        ("delete_when", !spec.delete_when.is_empty()),
+    ];
+    if let Some((key, _)) = for_events.iter().find(|(_, is_set)| *is_set && source.format.is_changes()) {
+        return refuse(key, "this is for app events, and the source has database changes");
+    }
+    if spec.keep_before && !source.format.is_changes() {
+        return refuse("keep_before", "app events have no old values");
+    }
+    if spec.is_pattern() && !source.format.names_tables() {
+        return refuse("from", "a pattern needs a format whose messages name their table");
+    }
+    if spec.time.is_some() && source.order == Order::Arrival {
+        return refuse("time", "the source has `order = \"arrival\"`, so a time can't order the rows too");
+    }
+    if spec.retry_window.is_some() && (source.order == Order::Arrival || spec.time.is_some() && spec.id.is_none()) {
+        return refuse("retry_window", "a retry is known by its `id` and `time`, so the table needs both");
+    }
+    if !spec.delete_when.is_empty() && spec.key.as_ref().is_none_or(Vec::is_empty) {
+        return refuse("delete_when", "the table has no `key` to delete");
+    }
+    if let Some(column) = spec
+        .key
+        .iter()
+        .flatten()
+        .chain(&spec.id)
+        .chain(&spec.time)
+        .chain(config.delete_when.keys())
+        .find(|column| spec.excludes(column))
+    {
+        return refuse("exclude", &format!("{column:?} identifies, orders or deletes rows, so it can't be excluded"));
+    }
+    for (column, declared) in &spec.columns {
+        let is_time = spec.time.as_ref().is_some_and(|time| same_name(time, column));
+        let problem = if spec.columns.iter().filter(|(other, _)| same_name(other, column)).count() > 1 {
+            "names that differ only in case are one column"
+        } else if is_time
+            && !matches!(declared.kind, ColumnType::Timestamp | ColumnType::TimestampTz | ColumnType::Date)
+        {
+            "the `time` column must be a date, timestamp or timestamptz. For a number, give its unit: \"timestamptz(ms)\""
+        } else {
+            continue;
+        };
+        return Err(document.error(&["tables", name, "columns", column], problem));
+    }
+    Ok(spec)
+}

@@ -1,0 +1,93 @@
+//! Starts a run from the lake alone.
+//!
+//! 1. The last commit gives each source's offsets, and the config is checked against what is stored.
+//! 2. Workers share out the files of `current`, the tombstones and the held rows. History is not read.
+//! 3. Keys, positions and rows go to their owners, so the number of workers can differ from the last run's.
+
+use std::sync::Arc;
+
+use tidewell_model::record::{LakeState, Part, SourceState};
+use tidewell_model::{Error, Fault, Result};
+use tidewell_operators::state::RowId;
+use tidewell_sinks::{Lake, needs_rebuild, recovered_ids, stored};
+use tidewell_sources::{Catalog, Order, SourceSpec};
+
+use crate::parcel::Outbox;
+
+/// The state that a source starts from, and the schemas of its tables. A config that no longer fits is refused.
+pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, Arc<Catalog>)> {
+    let ordering = match spec.order {
+        Order::Log => spec.format.name(),
+        Order::Event => "event time",
+        Order::Arrival => "arrival",
+    };
+    let is_named = |name: &String| spec.tables.iter().any(|table| table.name == *name && !table.is_pattern());
+    let is_matched = |upstream: &String| spec.tables.iter().any(|table| table.is_pattern() && table.takes(upstream));
+    let tables = state.tables.iter().filter(|(name, table)| {
+        is_named(name) || table.schema.upstream.as_ref().is_some_and(is_matched) && table.schema.source == spec.name
+    });
+    let mut source = state.sources.get(&spec.name).cloned().unwrap_or_default();
+    for (name, table) in tables.clone().filter(|(_, table)| table.ledger.applied + table.ledger.held > 0) {
+        let Some(old) = state.sources.get(&table.schema.source) else { continue };
+        if old.ordering != ordering {
+            return Err(Error::usage(format!("table {name} no longer fits its lake"))
+                .detail(format!("its rows are ordered by {}, and the config now has {ordering}", old.ordering))
+                .hint("Set the source's `format` and `order` back, or give the table a new name to load it afresh."));
+        }
+        source.arrivals = source.arrivals.max(old.arrivals);
+    }
+    let stored = tables.map(|(name, table)| (name.clone(), table.schema.clone()));
+    let catalog = Catalog::new(spec.clone(), stored).map_err(|error| error.blame(Fault::Usage))?;
+
+    // A table that is new to a source has missed what the source gave before. The others will know that as repeats.
+    let selection: Vec<_> = spec
+        .tables
+        .iter()
+        .map(|table| format!("{} from {}", table.name, table.from.as_deref().unwrap_or("*")))
+        .collect();
+    let has_grown = selection.iter().any(|entry| !source.selection.contains(entry));
+    if !source.offsets.is_empty() && (has_grown || source.ordering != ordering) {
+        if spec.order == Order::Arrival && selection.iter().any(|entry| source.selection.contains(entry)) {
+            return Err(Error::usage(format!(
+                "source {} has a new table, which has missed what was read before",
+                spec.name
+            ))
+            .detail("under `order = \"arrival\"`, reading that again would double the other tables' rows")
+            .hint("Give the new table a source of its own."));
+        }
+        tracing::info!("source {} has a new table, and is read again from its start", spec.name);
+        source = SourceState { rewinds: source.rewinds + 1, arrivals: source.arrivals, ..SourceState::default() };
+    }
+    Ok((SourceState { ordering: ordering.to_string(), selection, ..source }, Arc::new(catalog)))
+}
+
+/// Reads this worker's share of the lake's state.
+pub(crate) fn read_back(lake: &Lake, state: &LakeState, outbox: &mut Outbox) -> Result<()> {
+    let (seat, mut turn) = (outbox.seat, 0..);
+    let mut is_mine = || turn.next().is_some_and(|turn| turn % seat.peers == seat.index);
+    for (name, table) in &state.tables {
+        let (identity, columns) = stored::identity(&table.schema);
+        for (file, first_id) in recovered_ids(&table.current).filter(|_| is_mine()) {
+            let (stored_file, live, deleted) =
+                lake.open_live(&Part::Current.folder(name), file).map_err(needs_rebuild)?;
+            let mut deleted = deleted.iter().map(u64::from).peekable();
+            let mut ids =
+                (0..file.rows).filter(|row| deleted.next_if_eq(row).is_none()).map(|row| RowId::new(first_id + row));
+            for batch in stored_file.read(Some(&columns), live)? {
+                let rows = stored::to_changes(&batch.map_err(needs_rebuild)?, &identity)?;
+                let versions = (0..rows.len()).zip(&mut ids).map(|(row, id)| (rows.key(row), rows.position(row), id));
+                outbox.recovered(name, versions);
+            }
+        }
+        for file in table.tombstones.iter().filter(|_| is_mine()) {
+            for batch in lake.open(&Part::Tombstones.folder(name), file).map_err(needs_rebuild)?.read(None, None)? {
+                let batch = batch.map_err(needs_rebuild)?;
+                outbox.recovered(name, stored::to_tombstones(&batch)?.map(|(key, position)| (key, position, None)));
+            }
+        }
+        for file in table.held.iter().filter(|_| is_mine()) {
+            outbox.rows(name, &lake.held_rows(name, file)?.conform(&table.schema)?, false)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Runs a pipeline: recovers it, starts its workers and its committer, and waits for them.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
+
+use tidewell_model::record::{LakeState, SourceState};
+use tidewell_model::{Error, Result};
+use tidewell_sinks::{Committer, Lake, UpkeepSettings};
+use tidewell_sources::{Carry, Opening, Order};
+
+use crate::committing::{Report, commit_reports};
+use crate::cut::Landed;
+use crate::intake::{Feed, Intake};
+use crate::{Control, Plan, recovery, worker};
+
+#[derive(Clone)]
+pub struct Options {
+    /// Read what exists now, commit it all, and return.
+    pub once: bool,
+    pub workers: usize,
+    pub limits: Limits,
+    /// The lake to use in place of the plan's.
+    pub lake: Option<Lake>,
+}
+
+/// What one worker may keep in memory, in bytes of Arrow data.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Rows decoded in one epoch. The next is decoded while it is written.
+    pub epoch_bytes: usize,
+    /// Rows that wait for the watermark. More forces the oldest out.
+    pub held_bytes: usize,
+    /// Each key's newest row since the last flush to `current`.
+    pub winners_bytes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let limits = Limits { epoch_bytes: 12 << 20, held_bytes: 64 << 20, winners_bytes: 64 << 20 };
+        Self { once: false, workers: std::thread::available_parallelism().map_or(1, usize::from), limits, lake: None }
+    }
+}
+
+/// The lake before and after a run.
+pub struct Outcome {
+    pub before: Arc<LakeState>,
+    pub after: LakeState,
+}
+
+/// What all threads of a run have in common.
+pub(crate) struct Shared {
+    pub plan: Arc<Plan>,
+    pub options: Options,
+    pub lake: Lake,
+    pub state: Arc<LakeState>,
+    /// The config's sources, as this run starts them.
+    pub sources: BTreeMap<String, SourceState>,
+    pub intake: Arc<Intake>,
+    pub control: Arc<Control>,
+    /// For worker 0 to take.
+    pub reports: Mutex<Option<SyncSender<Report>>>,
+    /// The commits that workers have yet to hear of.
+    pub landed: Mutex<Vec<Landed>>,
+}
+
+/// Runs until `control` is stopped or, with [`Options::once`], until all input is committed.
+pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Outcome> {
+    let lake = options.lake.clone().map_or_else(|| plan.lake(), Ok)?;
+    let state = Arc::new(lake.state()?);
+    let (process, peers) = ((0, 1), options.workers);
+
+    let (mut sources, mut feeds, mut catalogs, mut has_news) = (BTreeMap::new(), Vec::new(), Vec::new(), false);
+    for source in &plan.sources {
+        let (start, catalog) = recovery::fit(&source.spec, &state)?;
+        has_news |= catalog
+            .schemas()
+            .iter()
+            .any(|(name, schema)| state.tables.get(name).is_none_or(|table| table.schema != *schema));
+        // The order of arrival is one reader's.
+        let process = if source.spec.order == Order::Arrival { (process.0, 1) } else { process };
+        let opening = Opening { offsets: start.offsets.clone(), once: options.once, process };
+        let connector =
+            (process.0 < process.1).then(|| source.connector.open(plan, &source.spec, opening)).transpose()?;
+        let mut feed =
+            Feed::new(source.clone(), connector, Carry::load(&start.carries, process)?, start.arrivals, options.once);
+        feed.may_hold_rows = state
+            .tables
+            .values()
+            .any(|table| table.ledger.held > 0 || table.floors.iter().any(|floor| floor.commit.is_none()));
+        feeds.push(feed);
+        catalogs.push(catalog);
+        sources.insert(source.spec.name.clone(), start);
+    }
+
+    let settings = UpkeepSettings { is_brief: options.once, ..plan.upkeep };
+    let committer = Committer::recover(lake.clone(), (*state).clone(), settings)?;
+    control.report(|progress| progress.lake = state.clone());
+    let (reports, received) = sync_channel(peers);
+    let epoch_bytes = options.limits.epoch_bytes * options.workers;
+    let shared = Arc::new(Shared {
+        intake: Arc::new(Intake::new(plan, feeds, catalogs, has_news, epoch_bytes, peers, control.clone())),
+        plan: Arc::new(plan.clone()),
+        options: options.clone(),
+        lake,
+        state: state.clone(),
+        sources,
+        control: control.clone(),
+        reports: Mutex::new(Some(reports)),
+        landed: Mutex::default(),
+    });
+
+    let for_workers = shared.clone();
+    let workers =
+        timely::execute(timely::Config::process(options.workers), move |worker| worker::work(worker, &for_workers));
+    let workers = workers.map_err(Error::new)?;
+    let after = control.ok(commit_reports(committer, received, peers, &shared));
+    drop(workers);
+    control.take_failure()?;
+    Ok(Outcome { before: state, after: after.unwrap_or_default() })
+}

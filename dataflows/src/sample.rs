@@ -1,0 +1,67 @@
+//! Reads a source without a dataflow and without writing, for `init`, `check` and `profile`.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tidewell_model::record::LakeState;
+use tidewell_model::{Error, Result};
+use tidewell_sources::{Carry, Catalog, Connector, Decoded, Decoder, Offsets, Opening};
+
+use crate::{Plan, SourcePlan, recovery};
+
+const CHUNK_BYTES: usize = 256 << 10;
+const CHECKED_MESSAGES: u64 = 10_000;
+
+/// Decodes a source from its start, a chunk of each partition in turn, until about `messages_max` are read.
+/// `visit` is given each chunk with its partition's name.
+pub fn sample(plan: &Plan, source: &SourcePlan, messages_max: u64, visit: impl FnMut(&str, Decoded)) -> Result<()> {
+    let catalog = Arc::new(Catalog::new(source.spec.clone(), [])?);
+    read(&mut *open(plan, source, Offsets::new())?, catalog, messages_max, visit)
+}
+
+/// What stands in the way of running a source on the lake at `state`, and how many messages were tried.
+pub fn check(plan: &Plan, source: &SourcePlan, state: &LakeState) -> (Vec<Error>, u64) {
+    let (mut problems, mut messages) = (Vec::new(), 0);
+    let tried = recovery::fit(&source.spec, state).and_then(|(start, catalog)| {
+        let mut connector = open(plan, source, start.offsets)?;
+        problems = connector.check();
+        if !problems.is_empty() {
+            return Ok(());
+        }
+        let mut rejects = Vec::new();
+        read(&mut *connector, catalog, CHECKED_MESSAGES, |_, decoded| {
+            messages += decoded.messages;
+            rejects.extend(decoded.rejects);
+        })?;
+        let rejected = |first: &tidewell_model::Reject| {
+            Error::new(format!("{} of {messages} messages would be rejected", rejects.len()))
+                .detail(format!("{}: {}", first.place, first.reason))
+        };
+        rejects.first().map(rejected).map_or(Ok(()), Err)
+    });
+    problems.extend(tried.err());
+    (problems, messages)
+}
+
+fn open(plan: &Plan, source: &SourcePlan, offsets: Offsets) -> Result<Box<dyn Connector>> {
+    source.connector.open(plan, &source.spec, Opening { offsets, once: true, process: (0, 1) })
+}
+
+fn read(
+    connector: &mut dyn Connector,
+    catalog: Arc<Catalog>,
+    messages_max: u64,
+    mut visit: impl FnMut(&str, Decoded),
+) -> Result<()> {
+    let mut partitions = VecDeque::from(connector.discover()?);
+    let (mut decoder, mut carry, mut messages, mut arrival) = (Decoder::new(catalog), Carry::default(), 0, 0);
+    while let Some(mut partition) = partitions.pop_front().filter(|_| messages < messages_max) {
+        let Some(chunk) = partition.read(CHUNK_BYTES)? else { continue };
+        let mut decoded = decoder.decode(partition.name(), &chunk.payload, arrival)?;
+        decoder.stitch(partition.name(), arrival, &mut carry, &mut decoded)?;
+        (messages, arrival) = (messages + decoded.messages, arrival + chunk.payload.bytes() as u64);
+        visit(partition.name(), decoded);
+        partitions.push_back(partition);
+    }
+    Ok(())
+}

@@ -1,0 +1,299 @@
+//! Changes to one table, in Arrow arrays from decoder to Parquet.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, Int64Array, RecordBatch, StringArray,
+    UInt8Array, UInt32Array, new_empty_array, new_null_array,
+};
+use arrow::compute::{FilterBuilder, interleave, take};
+use arrow::datatypes::DataType;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+
+use crate::canonical::Canonical;
+use crate::types::find_column;
+use crate::{Error, Key, Result, Schema, cast, nanos_column, position};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Op {
+    Read,
+    Delete,
+    Insert,
+    Update,
+    Truncate,
+}
+
+impl Op {
+    pub const ALL: [Self; 5] = [Self::Read, Self::Delete, Self::Insert, Self::Update, Self::Truncate];
+
+    /// As spelled in `_op`.
+    pub fn name(self) -> &'static str {
+        ["read", "delete", "insert", "update", "truncate"][self as usize]
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|op| op.name() == name)
+    }
+}
+
+/// A row among several batches: which batch, then which row.
+pub type RowRef = (usize, usize);
+
+/// Cheap to clone. All arrays have one length.
+#[derive(Clone, Debug)]
+pub struct ChangeBatch {
+    pub schema: Arc<Schema>,
+    /// One array for each of the schema's columns.
+    pub columns: Vec<ArrayRef>,
+    pub ops: UInt8Array,
+    /// Source commit or event time, in UTC microseconds.
+    pub times: Int64Array,
+    pub positions: BinaryArray,
+    pub keys: Decimal128Array,
+    /// For rows whose source left unchanged values out: the names of those columns, each ended by a NUL.
+    pub omitted: Option<StringArray>,
+}
+
+impl ChangeBatch {
+    /// Computes the keys and, for events, the positions and operations that follow from their columns.
+    pub fn new(
+        schema: Arc<Schema>,
+        columns: Vec<ArrayRef>,
+        ops: UInt8Array,
+        times: Int64Array,
+        positions: Option<BinaryArray>,
+    ) -> Result<Self> {
+        let column = |name: &str| schema.find(name).map(|index| &columns[index]);
+        let positions = match (positions, &schema.event) {
+            (Some(positions), _) => positions,
+            (None, Some(event)) => {
+                let ids = column(&event.id).ok_or_else(|| Error::new("the rows have no id column"))?;
+                position::of_events(times.values(), column(&nanos_column(&event.time)), ids)?
+            }
+            (None, None) => return Err(Error::new("the rows have no position")),
+        };
+        let ops = schema.delete_when.as_ref().map_or(Ok(ops), |rule| event_ops(rule, column, times.len()))?;
+        let mut keys = Key::of_rows(&schema, &columns, &positions)?;
+        if ops.values().contains(&(Op::Truncate as u8)) {
+            let keyed = |(key, op): (&i128, &u8)| if *op == Op::Truncate as u8 { Key::ABSENT.0 as i128 } else { *key };
+            keys = Decimal128Array::from_iter_values(keys.values().iter().zip(ops.values()).map(keyed));
+        }
+        Ok(Self { schema, columns, ops, times, positions, keys, omitted: None })
+    }
+
+    pub fn empty(schema: &Arc<Schema>) -> Self {
+        Self {
+            schema: schema.clone(),
+            columns: schema.columns.iter().map(|column| new_empty_array(&column.kind.arrow())).collect(),
+            ops: UInt8Array::new_null(0),
+            times: Int64Array::new_null(0),
+            positions: BinaryArray::new_null(0),
+            keys: Decimal128Array::new_null(0),
+            omitted: None,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.ops.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ops.is_empty()
+    }
+
+    #[inline]
+    pub fn op(&self, row: usize) -> Op {
+        Op::ALL[self.ops.value(row) as usize]
+    }
+
+    #[inline]
+    pub fn position(&self, row: usize) -> &[u8] {
+        self.positions.value(row)
+    }
+
+    #[inline]
+    pub fn key(&self, row: usize) -> Key {
+        Key(self.keys.value(row) as u128)
+    }
+
+    /// The columns whose values the source left out of `row`.
+    pub fn omitted_in(&self, row: usize) -> impl Iterator<Item = usize> {
+        let names = self.omitted.as_ref().filter(|names| names.is_valid(row)).map_or("", |names| names.value(row));
+        names.split_terminator('\0').filter_map(|name| self.schema.find(name))
+    }
+
+    /// In a sorted batch, how many rows come before `position`.
+    pub fn rows_before(&self, position: &[u8]) -> usize {
+        self.partition_point(|row| self.position(row) < position)
+    }
+
+    /// The first row that is not `is_before`, given that all such rows come last.
+    pub fn partition_point(&self, is_before: impl Fn(usize) -> bool) -> usize {
+        let (mut low, mut high) = (0, self.len());
+        while low < high {
+            let middle = low + (high - low) / 2;
+            if is_before(middle) { low = middle + 1 } else { high = middle }
+        }
+        low
+    }
+
+    /// The memory that these rows take.
+    pub fn bytes(&self) -> usize {
+        self.arrays().iter().map(|array| array.to_data().get_slice_memory_size().unwrap_or(0)).sum()
+    }
+
+    fn arrays(&self) -> Vec<ArrayRef> {
+        let fixed: [ArrayRef; 4] = [
+            Arc::new(self.ops.clone()),
+            Arc::new(self.times.clone()),
+            Arc::new(self.positions.clone()),
+            Arc::new(self.keys.clone()),
+        ];
+        let omitted = self.omitted.iter().map(|omitted| Arc::new(omitted.clone()) as ArrayRef);
+        self.columns.iter().cloned().chain(fixed).chain(omitted).collect()
+    }
+
+    /// The inverse of [`Self::arrays`].
+    fn from_arrays(schema: &Arc<Schema>, mut columns: Vec<ArrayRef>) -> Self {
+        let rest = columns.split_off(schema.columns.len());
+        Self {
+            schema: schema.clone(),
+            columns,
+            ops: rest[0].as_primitive().clone(),
+            times: rest[1].as_primitive().clone(),
+            positions: rest[2].as_binary().clone(),
+            keys: rest[3].as_primitive().clone(),
+            omitted: rest
+                .get(4)
+                .filter(|names| names.null_count() < names.len())
+                .map(|names| names.as_string().clone()),
+        }
+    }
+
+    pub fn slice(&self, offset: usize, length: usize) -> Self {
+        Self::from_arrays(&self.schema, self.arrays().iter().map(|array| array.slice(offset, length)).collect())
+    }
+
+    pub fn take(&self, rows: &[u32]) -> Result<Self> {
+        let rows = UInt32Array::from(rows.to_vec());
+        let arrays = self.arrays().iter().map(|array| take(array, &rows, None)).collect::<Result<_, _>>()?;
+        Ok(Self::from_arrays(&self.schema, arrays))
+    }
+
+    pub fn filter(&self, mut keep: impl FnMut(usize) -> bool) -> Result<Self> {
+        let mask = BooleanArray::from(arrow::buffer::BooleanBuffer::collect_bool(self.len(), &mut keep));
+        let filter = FilterBuilder::new(&mask).optimize().build();
+        let arrays = self.arrays().iter().map(|array| filter.filter(array)).collect::<Result<_, _>>()?;
+        Ok(Self::from_arrays(&self.schema, arrays))
+    }
+
+    /// Copies `rows` out of `batches`, which must all have `schema`.
+    pub fn gather(schema: &Arc<Schema>, batches: &[Self], rows: &[RowRef]) -> Result<Self> {
+        if rows.is_empty() {
+            return Ok(Self::empty(schema));
+        }
+        let any_omitted = batches.iter().any(|batch| batch.omitted.is_some());
+        let sources: Vec<_> = batches
+            .iter()
+            .map(|batch| {
+                let mut arrays = batch.arrays();
+                if any_omitted && batch.omitted.is_none() {
+                    arrays.push(new_null_array(&DataType::Utf8, batch.len()));
+                }
+                arrays
+            })
+            .collect();
+        let arrays = (0..sources[0].len()).map(|column| {
+            let parts: Vec<&dyn Array> = sources.iter().map(|arrays| arrays[column].as_ref()).collect();
+            if parts.iter().all(|part| part.logical_null_count() == part.len()) {
+                return Ok(new_null_array(parts[0].data_type(), rows.len()));
+            }
+            interleave(&parts, rows)
+        });
+        Ok(Self::from_arrays(schema, arrays.collect::<Result<_, _>>()?))
+    }
+
+    pub fn concat(schema: &Arc<Schema>, batches: &[Self]) -> Result<Self> {
+        match batches {
+            [only] => Ok(only.clone()),
+            _ => Self::gather(schema, batches, &Self::all_rows(batches)),
+        }
+    }
+
+    pub fn all_rows(batches: &[Self]) -> Vec<RowRef> {
+        batches.iter().enumerate().flat_map(|(index, batch)| (0..batch.len()).map(move |row| (index, row))).collect()
+    }
+
+    /// The same rows under `schema`, which must hold everything that this batch's schema does.
+    pub fn conform(&self, schema: &Arc<Schema>) -> Result<Self> {
+        if Arc::ptr_eq(&self.schema, schema) || self.schema == *schema {
+            return Ok(Self { schema: schema.clone(), ..self.clone() });
+        }
+        let columns = schema.columns.iter().enumerate().map(|(place, column)| {
+            match find_column(&self.schema.columns, &column.name, place) {
+                Some(index) => cast(&self.columns[index], &column.kind.arrow()),
+                None => Ok(new_null_array(&column.kind.arrow(), self.len())),
+            }
+        });
+        let columns = columns.collect::<Result<_>>()?;
+        let id_type = |schema: &Schema| Some(schema.columns[schema.find(&schema.event.as_ref()?.id)?].kind.arrow());
+        let has_new_rules =
+            self.schema.key.is_some() && self.schema.key != schema.key || self.schema.delete_when != schema.delete_when;
+        if has_new_rules || id_type(&self.schema) != id_type(schema) {
+            let positions = schema.event.is_none().then(|| self.positions.clone());
+            let rebuilt = Self::new(schema.clone(), columns, self.ops.clone(), self.times.clone(), positions)?;
+            return Ok(Self { omitted: self.omitted.clone(), ..rebuilt });
+        }
+        Ok(Self { schema: schema.clone(), columns, ..self.clone() })
+    }
+
+    /// The table's own columns.
+    pub fn values(&self) -> Result<RecordBatch> {
+        let names = self.schema.columns.iter().map(|column| &column.name);
+        Ok(RecordBatch::try_from_iter(names.zip(self.columns.iter().cloned()))?)
+    }
+
+    /// An Arrow IPC stream, for the wire and for rows that are held over a commit.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let arrays = self.arrays().into_iter().enumerate().map(|(index, array)| (index.to_string(), array, true));
+        let batch = RecordBatch::try_from_iter_with_nullable(arrays)?;
+        let metadata = std::collections::HashMap::from([("schema".to_string(), serde_json::to_string(&self.schema)?)]);
+        let layout = batch.schema().as_ref().clone().with_metadata(metadata);
+        let mut writer = StreamWriter::try_new(Vec::with_capacity(self.bytes() + 4096), &layout)?;
+        writer.write(&batch)?;
+        Ok(writer.into_inner()?)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut reader = StreamReader::try_new(bytes, None)?;
+        let incomplete = || Error::new("the stream of rows is incomplete");
+        let schema = Arc::new(serde_json::from_str(reader.schema().metadata().get("schema").ok_or_else(incomplete)?)?);
+        Ok(Self::from_arrays(&schema, reader.next().ok_or_else(incomplete)??.columns().to_vec()))
+    }
+}
+
+/// An event is a delete if it meets every condition of a `rule` that has any, and otherwise an insert.
+fn event_ops<'a>(
+    rule: &[(String, Vec<String>)],
+    column: impl Fn(&str) -> Option<&'a ArrayRef>,
+    rows: usize,
+) -> Result<UInt8Array> {
+    let mut ops = vec![if rule.is_empty() { Op::Insert } else { Op::Delete } as u8; rows];
+    let mut text = Vec::new();
+    for (name, values) in rule {
+        let Some(array) = column(name).filter(|array| array.logical_null_count() < rows) else {
+            return Ok(UInt8Array::from_value(Op::Insert as u8, rows));
+        };
+        let spelling = Canonical::new(array)?;
+        for (row, op) in ops.iter_mut().enumerate() {
+            text.clear();
+            spelling.write(row, &mut text);
+            if array.is_null(row) || !values.iter().any(|value| value.as_bytes() == text) {
+                *op = Op::Insert as u8;
+            }
+        }
+    }
+    Ok(ops.into())
+}

@@ -1,0 +1,102 @@
+//! A table's columns, and what identifies and orders its rows.
+
+use serde::{Deserialize, Serialize};
+
+use crate::types::{find_column, join_columns};
+use crate::{Column, Error, Result};
+
+pub const COLUMNS_MAX: usize = 4096;
+/// The struct column that holds an update's old values.
+pub const BEFORE: &str = "_before";
+/// Names that the lake uses itself.
+pub const META_COLUMNS: [&str; 6] = ["_op", "_time", "_position", "_late", "_commit", BEFORE];
+
+/// A schema only grows: columns are added at the end, and types widen.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schema {
+    /// The pipeline source that feeds the table.
+    pub source: String,
+    /// The table's full name in its database, once a message has told us.
+    pub upstream: Option<String>,
+    /// `None` until known. A table with an empty key has history only.
+    pub key: Option<Vec<String>>,
+    /// Set when positions follow from the columns, and so are not stored.
+    pub event: Option<EventOrder>,
+    /// Set for app events. One deletes its key when each of these columns has one of its values.
+    pub delete_when: Option<Vec<(String, Vec<String>)>>,
+    pub columns: Vec<Column>,
+}
+
+/// The columns that order app events.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EventOrder {
+    pub time: String,
+    pub id: String,
+}
+
+/// Delta does not tell column names apart by case, so neither do we.
+pub fn same_name(a: &str, b: &str) -> bool {
+    if a.is_ascii() && b.is_ascii() { a.eq_ignore_ascii_case(b) } else { a.to_lowercase() == b.to_lowercase() }
+}
+
+pub fn same_names(a: &[String], b: &[String]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_name(a, b))
+}
+
+/// Delta timestamps stop at microseconds. Further digits go in a column of this name.
+pub fn nanos_column(timestamp: &str) -> String {
+    format!("_{timestamp}_nanos")
+}
+
+impl Schema {
+    pub fn key(&self) -> &[String] {
+        self.key.as_deref().unwrap_or_default()
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        find_column(&self.columns, name, 0)
+    }
+
+    /// The columns that keys, positions and events' operations are computed from.
+    pub fn identity_columns(&self) -> Vec<String> {
+        let event = self.event.iter().flat_map(|event| [&event.time, &event.id]);
+        let rule = self.delete_when.iter().flatten().map(|(name, _)| name);
+        self.key().iter().chain(event).chain(rule).flat_map(|name| [name.clone(), nanos_column(name)]).collect()
+    }
+
+    /// The schema that holds the rows of both.
+    pub fn join(&self, other: &Self) -> Result<Self> {
+        if let (Some(a), Some(b)) = (&self.upstream, &other.upstream)
+            && a != b
+        {
+            return Err(Error::new(format!("it would mix the rows of {a} and {b}"))
+                .hint(format!("Give each source table an entry of its own, such as `from = {b:?}`.")));
+        }
+        if let (Some(a), Some(b)) = (&self.key, &other.key)
+            && !same_names(a, b)
+        {
+            return Err(Error::new(format!("its key changed from {a:?} to {b:?}")).hint(format!(
+                "Set `key = {a:?}`, or give the table a new name to load it afresh under the new key."
+            )));
+        }
+        if let (Some(a), Some(b)) = (&self.event, &other.event)
+            && !(same_name(&a.time, &b.time) && same_name(&a.id, &b.id))
+        {
+            return Err(Error::new(format!("its events are ordered by {:?} and {:?}", a.time, a.id))
+                .hint("Set `time` and `id` back, or give the table a new name to load it afresh."));
+        }
+        let columns = join_columns(&self.columns, &other.columns)?;
+        if columns.len() > COLUMNS_MAX {
+            return Err(Error::new(format!("it would have more than {COLUMNS_MAX} columns"))
+                .hint("Nest the varying fields in one object, or name some in `exclude`."));
+        }
+        Ok(Self {
+            source: self.source.clone(),
+            upstream: self.upstream.clone().or_else(|| other.upstream.clone()),
+            key: self.key.clone().or_else(|| other.key.clone()),
+            event: self.event.clone().or_else(|| other.event.clone()),
+            delete_when: self.delete_when.clone(),
+            columns,
+        })
+    }
+}

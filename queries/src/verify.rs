@@ -1,0 +1,69 @@
+//! Recomputes current state from history, and compares `current` with it.
+
+use foldhash::HashMap;
+use tidewell_model::record::Part;
+use tidewell_model::{ChangeBatch, Key, Result, digests};
+use tidewell_sinks::store::in_parallel;
+use tidewell_sinks::{needs_rebuild, stored};
+
+use crate::newest::Version;
+use crate::{Period, Table, threads};
+
+/// A digest of each row's values and position.
+fn fingerprints(rows: &ChangeBatch) -> Result<Vec<(Key, u128)>> {
+    let hasher = foldhash::quality::FixedState::default();
+    let values = digests(&rows.schema.columns, &rows.columns, rows.len())?.into_iter().enumerate();
+    Ok(values
+        .map(|(row, digest)| {
+            (rows.key(row), digest ^ u128::from(std::hash::BuildHasher::hash_one(&hasher, rows.position(row))))
+        })
+        .collect())
+}
+
+impl Table<'_> {
+    /// The number of current rows, and what is wrong with the table.
+    pub fn verify(&self) -> Result<(u64, Vec<String>)> {
+        let mut problems = Vec::new();
+        let (ledger, all) = (self.stored.ledger, Period::default());
+        let rows =
+            in_parallel(threads(), &self.files(&all), |file| Ok(self.open(file)?.rows() as u64))?.iter().sum::<u64>();
+        if rows != ledger.applied || !ledger.balances() {
+            problems.push(format!("history has {rows} rows, and the ledger says {ledger:?}"));
+        }
+        for part in [Part::History, Part::Current] {
+            if !self.lake.has_log_entry(self.name, self.stored, part)? {
+                problems.push(format!("the Delta log of {} lacks its latest entry", part.folder(self.name)));
+            }
+        }
+        if !self.has_key() {
+            return Ok((0, problems));
+        }
+        let of_stored = |stored: &_| fingerprints(&stored::to_changes(stored, &self.schema)?);
+        let live = self.by_key::<Version>(&all)?.live(&self.floor(&all));
+        let expected = in_parallel(threads(), &live, |picked| {
+            self.fetch(picked, None)?.iter().map(of_stored).collect::<Result<Vec<_>>>()
+        })?;
+        let mut expected: HashMap<_, _> = expected.into_iter().flatten().flatten().collect();
+        let count = expected.len() as u64;
+        let found = in_parallel(threads(), &self.stored.current.iter().collect::<Vec<_>>(), |file| {
+            let (opened, live, _) = self.lake.open_live(&Part::Current.folder(self.name), file)?;
+            opened.read(None, live)?.map(|stored| of_stored(&stored?)).collect::<Result<Vec<_>>>()
+        });
+        let (mut extra, mut differing) = (0, 0);
+        for (key, fingerprint) in found.map_err(needs_rebuild)?.into_iter().flatten().flatten() {
+            match expected.remove(&key) {
+                Some(wanted) => differing += usize::from(wanted != fingerprint),
+                None => extra += 1,
+            }
+        }
+        let counts = [
+            (expected.len(), "are missing from current"),
+            (extra, "should not be in current"),
+            (differing, "differ from history's newest"),
+        ];
+        problems.extend(
+            counts.iter().filter(|(rows, _)| *rows > 0).map(|(rows, problem)| format!("{rows} rows {problem}")),
+        );
+        Ok((count, problems))
+    }
+}

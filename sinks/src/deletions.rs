@@ -1,0 +1,62 @@
+//! Delta's deletion vector files. One holds all the vectors that a commit changes in a table.
+
+use roaring::RoaringBitmap;
+use tidewell_model::record::{DataFile, Deletions};
+use tidewell_model::{Context, Error, Result};
+use uuid::Uuid;
+
+use crate::Lake;
+
+pub(crate) const PREFIX: &str = "deletion_vector_";
+const FILE_VERSION: u8 = 1;
+/// The magic number, and then that there is one 32-bit bitmap, for the rows below 2^32.
+const HEADER: [u8; 16] = [0xD1, 0xD3, 0x39, 0x64, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
+pub(crate) struct VectorFile {
+    id: Uuid,
+    bytes: Vec<u8>,
+}
+
+pub(crate) fn file_name(id: Uuid) -> String {
+    format!("{PREFIX}{id}.bin")
+}
+
+/// The commit that a vector file was written for. Its id starts with it.
+pub(crate) fn commit_of(name: &str) -> Option<u64> {
+    Some(Uuid::parse_str(name.strip_prefix(PREFIX)?.strip_suffix(".bin")?).ok()?.as_u64_pair().0)
+}
+
+impl VectorFile {
+    pub fn new(commit: u64) -> Self {
+        Self { id: Uuid::from_u64_pair(commit, Uuid::new_v4().as_u64_pair().1), bytes: vec![FILE_VERSION] }
+    }
+
+    pub fn add(&mut self, rows: &RoaringBitmap) -> Result<Deletions> {
+        let mut vector = HEADER.to_vec();
+        rows.serialize_into(&mut vector)?;
+        let deletions =
+            Deletions { file: self.id, offset: self.bytes.len() as u64, bytes: vector.len() as u64, rows: rows.len() };
+        self.bytes.extend((vector.len() as u32).to_be_bytes());
+        self.bytes.extend(&vector);
+        self.bytes.extend(crc32fast::hash(&vector).to_be_bytes());
+        Ok(deletions)
+    }
+
+    /// Its path within `folder` and its bytes, unless it has no vector.
+    pub fn finish(self, folder: &str) -> Option<(String, bytes::Bytes)> {
+        (self.bytes.len() > 1).then(|| (format!("{folder}/{}", file_name(self.id)), self.bytes.into()))
+    }
+}
+
+/// The deleted rows of `file`.
+pub(crate) fn read(lake: &Lake, folder: &str, file: &DataFile) -> Result<RoaringBitmap> {
+    let Some(Deletions { file, offset, bytes, .. }) = &file.deletions else { return Ok(RoaringBitmap::new()) };
+    let path = format!("{folder}/{}", file_name(*file));
+    let (start, end) = (offset + 4, offset + 4 + bytes + 4);
+    let stored = lake.store.open(&path, end)?.read(start..end).context(|| format!("{path} is damaged"))?;
+    let (vector, checksum) = stored.split_at(*bytes as usize);
+    match vector.strip_prefix(&HEADER).filter(|_| checksum == crc32fast::hash(vector).to_be_bytes()) {
+        Some(bitmap) => Ok(RoaringBitmap::deserialize_from(bitmap)?),
+        None => Err(Error::new(format!("{path} is damaged"))),
+    }
+}

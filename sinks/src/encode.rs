@@ -1,0 +1,98 @@
+//! Encodes a batch as one Parquet file.
+//!
+//! A general compressor is most of the cost of writing Parquet, and gains little on a column that is already delta-
+//! or dictionary-encoded. So each column gets the encoding that suits it, and only the others get zstd.
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::DataType;
+use bytes::Bytes;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::schema::types::ColumnPath;
+use tidewell_model::Result;
+use tidewell_model::record::DataFile;
+
+use crate::delta;
+use crate::stored::POSITION;
+
+/// A look-up into history reads a page of each column.
+const PAGE_ROWS: usize = 4096;
+const SAMPLE_ROWS: usize = 256;
+
+/// How to write rows like those of `sample`. The `indexed` columns get statistics for each page.
+pub fn properties(sample: &RecordBatch, indexed: &[String]) -> WriterProperties {
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_dictionary_enabled(false)
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_data_page_row_count_limit(if indexed.is_empty() { 16 * PAGE_ROWS } else { PAGE_ROWS })
+        .set_write_batch_size(PAGE_ROWS);
+    for (field, array) in sample.schema_ref().fields().iter().zip(sample.columns()) {
+        let path = || ColumnPath::new(vec![field.name().clone()]);
+        if indexed.iter().any(|name| tidewell_model::same_name(name, field.name())) {
+            properties = properties.set_column_statistics_enabled(path(), EnabledStatistics::Page);
+        }
+        let encoded = |properties: parquet::file::properties::WriterPropertiesBuilder, encoding| {
+            properties.set_column_encoding(path(), encoding).set_column_compression(path(), Compression::UNCOMPRESSED)
+        };
+        properties = match array.data_type() {
+            DataType::Decimal128(2..=18, _) | DataType::Date32 | DataType::Timestamp(..) => {
+                encoded(properties, Encoding::DELTA_BINARY_PACKED)
+            }
+            kind if kind.is_integer() => encoded(properties, Encoding::DELTA_BINARY_PACKED),
+            DataType::Binary if field.name() == POSITION => {
+                properties.set_column_encoding(path(), Encoding::DELTA_BYTE_ARRAY)
+            }
+            DataType::Dictionary(..) => properties.set_column_dictionary_enabled(path(), true),
+            DataType::Utf8 if repeats_itself(array) => properties.set_column_dictionary_enabled(path(), true),
+            DataType::Utf8 | DataType::Binary => {
+                properties.set_column_encoding(path(), Encoding::DELTA_LENGTH_BYTE_ARRAY)
+            }
+            _ => properties,
+        };
+    }
+    properties.build()
+}
+
+/// Whether a text column has few enough distinct values for a dictionary.
+fn repeats_itself(array: &ArrayRef) -> bool {
+    let texts = array.as_string::<i32>();
+    let rows = (0..texts.len()).step_by(texts.len() / SAMPLE_ROWS + 1).filter(|row| texts.is_valid(*row));
+    let sample: Vec<_> = rows.map(|row| texts.value(row)).collect();
+    sample.iter().collect::<foldhash::HashSet<_>>().len() * 10 <= sample.len() * 8
+}
+
+/// The file, and its entry. Its name starts with the `commit` that it is meant for, which tells clean-up when an
+/// unused file can no longer be committed.
+pub(crate) fn encode(batch: &RecordBatch, indexed: &[String], commit: u64) -> Result<(DataFile, Bytes)> {
+    let options = ArrowWriterOptions::new().with_properties(properties(batch, indexed)).with_skip_arrow_metadata(true);
+    let memory_bytes: usize =
+        batch.columns().iter().map(|array| array.to_data().get_slice_memory_size().unwrap_or(0)).sum();
+    let mut bytes = Vec::with_capacity(memory_bytes / 3);
+    let mut writer = ArrowWriter::try_new_with_options(&mut bytes, batch.schema(), options)?;
+    writer.write(batch)?;
+    let stats = delta::stats(&writer.close()?, batch.schema_ref())?;
+    let file = DataFile {
+        name: file_name(commit, "parquet"),
+        bytes: bytes.len() as u64,
+        rows: batch.num_rows() as u64,
+        memory_bytes: memory_bytes as u64,
+        stats,
+        ..DataFile::default()
+    };
+    Ok((file, bytes.into()))
+}
+
+pub(crate) fn file_name(commit: u64, extension: &str) -> String {
+    format!("{commit:010}-{}.{extension}", uuid::Uuid::new_v4().simple())
+}
+
+/// The commit that a file of ours was written for.
+pub(crate) fn commit_of(name: &str) -> Option<u64> {
+    match name.split_once('-') {
+        Some((commit, _)) if commit.len() >= 10 && !name.starts_with(crate::deletions::PREFIX) => commit.parse().ok(),
+        _ => crate::deletions::commit_of(name),
+    }
+}

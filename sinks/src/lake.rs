@@ -1,0 +1,131 @@
+//! A lake's commit records, and the state that they add up to.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use tidewell_model::record::{DataFile, FORMAT_VERSION, Files, LakeState, Part, Record, Table};
+use tidewell_model::{ChangeBatch, Context, Error, Result};
+
+use crate::store::{REQUESTS_MAX, Store, in_parallel};
+
+const COMMITS: &str = "_commits";
+/// Every record whose number is one more than a multiple of this carries the whole state before it.
+const BASE_EVERY: u64 = 64;
+
+#[derive(Clone)]
+pub struct Lake {
+    pub store: Arc<dyn Store>,
+}
+
+pub(crate) fn record_path(commit: u64) -> String {
+    format!("{COMMITS}/{commit:020}.json")
+}
+
+/// The last commit up to `commit` whose record has a base.
+pub(crate) fn base_of(commit: u64) -> u64 {
+    (commit - 1) / BASE_EVERY * BASE_EVERY + 1
+}
+
+impl Lake {
+    /// The commits whose records remain, in order.
+    pub fn commits(&self) -> Result<Vec<u64>> {
+        Ok(self
+            .store
+            .list(COMMITS)?
+            .iter()
+            .filter_map(|name| name.strip_suffix(".json")?.parse().ok())
+            .filter(|commit| *commit > 0)
+            .collect())
+    }
+
+    pub fn record(&self, commit: u64) -> Result<Option<Record>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let path = record_path(commit);
+        let Some(bytes) = self.store.get(&path)? else { return Ok(None) };
+        let record = serde_json::from_slice::<Record>(&bytes);
+        let format = record
+            .as_ref()
+            .map(|record| record.format)
+            .or_else(|_| serde_json::from_slice(&bytes).map(|Versioned { format }| format));
+        if let Some(format) = format.ok().filter(|format| *format > FORMAT_VERSION) {
+            return Err(Error::new(format!(
+                "the lake has format {format}, and this version reads up to {FORMAT_VERSION}"
+            ))
+            .hint("Upgrade tidewell."));
+        }
+        record.map(Some).context(|| format!("{path} is damaged"))
+    }
+
+    pub(crate) fn records(&self, commits: impl Iterator<Item = u64>) -> Result<Vec<Record>> {
+        in_parallel(REQUESTS_MAX, &commits.collect::<Vec<_>>(), |commit| {
+            self.record(*commit)?.ok_or_else(|| {
+                Error::new(format!("{} is missing", record_path(*commit)))
+                    .hint("Restore it from a backup: it says what the lake holds.")
+            })
+        })
+    }
+
+    /// The record of `commit`, and the state before it.
+    pub(crate) fn replay(&self, commit: u64) -> Result<(LakeState, Record)> {
+        let mut records = self.records(base_of(commit)..=commit)?;
+        let mut state = records[0].base.take().unwrap_or_default();
+        let last = records.pop().expect("the range is not empty");
+        records.iter().for_each(|record| state.apply(record));
+        Ok((state, last))
+    }
+
+    /// The state after the last commit.
+    pub fn state(&self) -> Result<LakeState> {
+        self.commits()?.last().map_or_else(|| Ok(LakeState::default()), |last| self.state_at(*last))
+    }
+
+    pub fn state_at(&self, commit: u64) -> Result<LakeState> {
+        let (mut state, record) = self.replay(commit)?;
+        state.apply(&record);
+        Ok(state)
+    }
+
+    /// Rows of `table` that were waiting for the watermark at a commit.
+    pub fn held_rows(&self, table: &str, file: &DataFile) -> Result<ChangeBatch> {
+        let path = format!("{}/{}", Part::Held.folder(table), file.name);
+        let bytes = self.store.get(&path)?.ok_or_else(|| Error::new(format!("{path} is missing")))?;
+        ChangeBatch::decode(&bytes).context(|| format!("{path} is damaged"))
+    }
+
+    /// Whether a table's Delta log has the entry, or the checkpoint, of its latest version.
+    pub fn has_log_entry(&self, name: &str, table: &Table<Files>, part: Part) -> Result<bool> {
+        let entries = self.store.list(&crate::delta::log_folder(&part.folder(name)))?;
+        Ok(table
+            .part(part)
+            .version()
+            .is_none_or(|version| entries.iter().any(|entry| entry.starts_with(&format!("{version:020}.")))))
+    }
+
+    /// The commit point, and the fence against a second writer.
+    pub(crate) fn append(&self, record: &Record) -> Result<()> {
+        let path = record_path(record.commit);
+        let fenced = || {
+            Error::new(format!("another writer has made commit {} to this lake", record.commit))
+                .detail("this run has stopped, and what it read since its last commit is not in the lake")
+                .hint("Run one pipeline for each lake.")
+        };
+        // A store can report that the record exists when it was our own first attempt that wrote it.
+        let is_ours = || Ok::<_, Error>(self.record(record.commit)?.is_some_and(|found| found.writer == record.writer));
+        if !self.store.create(&path, serde_json::to_vec(record)?.into())? && !is_ours()? {
+            return Err(fenced());
+        }
+        // Clean-up frees names from the oldest up. If it freed this one, the one before it is gone too.
+        let is_stale = match record.commit {
+            1 => self.commits()?.last() > Some(&1) && self.record(2)?.is_none(),
+            commit => self.store.get(&record_path(commit - 1))?.is_none(),
+        };
+        if is_stale {
+            self.store.delete(&path)?;
+            return Err(fenced());
+        }
+        Ok(())
+    }
+}

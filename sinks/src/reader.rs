@@ -1,0 +1,233 @@
+//! Reads a Parquet file of the lake, or only the pages and rows of it that matter.
+
+use std::io::{self, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::datatypes::{SchemaRef, TimestampMicrosecondType};
+use bytes::Bytes;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
+};
+use parquet::file::metadata::PageIndexPolicy;
+use parquet::file::reader::{ChunkReader, Length};
+use roaring::RoaringBitmap;
+use tidewell_model::position::{MICROS_BYTES, ordered};
+use tidewell_model::record::DataFile;
+use tidewell_model::{Context, Error, Result, same_name};
+
+use crate::store::Ranges;
+use crate::{Lake, deletions};
+
+const BATCH_BYTES: u64 = 4 << 20;
+
+pub struct StoredFile {
+    path: String,
+    input: Input,
+    metadata: ArrowReaderMetadata,
+    batch_rows: usize,
+}
+
+impl Lake {
+    pub fn open(&self, folder: &str, file: &DataFile) -> Result<StoredFile> {
+        let path = format!("{folder}/{}", file.name);
+        let input = Input { ranges: self.store.open(&path, file.bytes)?, at: 0, bytes: file.bytes };
+        let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Optional);
+        let metadata = ArrowReaderMetadata::load(&input, options).context(|| format!("{path} is damaged"))?;
+        let batch_rows = (BATCH_BYTES * file.rows / file.memory_bytes.max(1)).clamp(1, 1 << 16) as usize;
+        Ok(StoredFile { path, input, metadata, batch_rows })
+    }
+
+    /// A file's rows but for those that its deletion vector marks, and which those are.
+    pub fn open_live(
+        &self,
+        folder: &str,
+        file: &DataFile,
+    ) -> Result<(StoredFile, Option<RowSelection>, RoaringBitmap)> {
+        let deleted = deletions::read(self, folder, file)?;
+        let mask = || {
+            let mut live = arrow::array::BooleanBufferBuilder::new(file.rows as usize);
+            live.append_n(file.rows as usize, true);
+            deleted.range(..file.rows as u32).for_each(|row| live.set_bit(row as usize, false));
+            RowSelection::from_filters(&[BooleanArray::new(live.finish(), None)])
+        };
+        Ok((self.open(folder, file)?, (!deleted.is_empty()).then(mask), deleted))
+    }
+}
+
+impl StoredFile {
+    pub fn schema(&self) -> &SchemaRef {
+        self.metadata.schema()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.metadata.metadata().file_metadata().num_rows() as usize
+    }
+
+    /// The `selection` of rows, or all, with the named `columns`, or all.
+    pub fn read(
+        &self,
+        columns: Option<&[String]>,
+        selection: Option<RowSelection>,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.input.clone(), self.metadata.clone());
+        if let Some(columns) = columns {
+            let fields = self.schema().fields().iter().enumerate();
+            let wanted = fields.filter(|(_, field)| columns.iter().any(|name| same_name(name, field.name())));
+            builder = builder
+                .with_projection(ProjectionMask::roots(self.metadata.parquet_schema(), wanted.map(|(index, _)| index)));
+        }
+        if let Some(selection) = selection {
+            builder = builder.with_row_selection(selection);
+        }
+        let path = self.path.clone();
+        Ok(builder
+            .with_batch_size(self.batch_rows)
+            .build()?
+            .map(move |batch| batch.context(|| format!("could not read {path}"))))
+    }
+
+    /// The part of `selection` that `keep` accepts, judging by `columns` alone.
+    pub fn narrow(
+        &self,
+        selection: RowSelection,
+        columns: &[String],
+        mut keep: impl FnMut(&RecordBatch) -> Result<BooleanArray>,
+    ) -> Result<RowSelection> {
+        if !selection.selects_any() {
+            return Ok(selection);
+        }
+        let masks = self
+            .read(Some(columns), Some(selection.clone()))?
+            .map(|batch| keep(&batch?))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(selection.and_then(&RowSelection::from_filters(&masks)))
+    }
+
+    pub fn all(&self) -> RowSelection {
+        RowSelection::from_consecutive_ranges(std::iter::once(0..self.rows()), self.rows())
+    }
+
+    /// The pages of `column` that `keep` accepts, given arrays of their least and greatest values and a page's number.
+    pub fn pages(
+        &self,
+        column: &str,
+        mut keep: impl FnMut(&ArrayRef, &ArrayRef, usize) -> bool,
+    ) -> Result<RowSelection> {
+        let metadata = self.metadata.metadata();
+        let field = self.schema().fields().iter().find(|field| same_name(field.name(), column));
+        let (Some(index), Some(field)) = (metadata.page_index(), field) else { return Ok(self.all()) };
+        let statistics = StatisticsConverter::try_new(field.name(), self.schema(), self.metadata.parquet_schema())?;
+        let groups: Vec<_> = (0..metadata.num_row_groups()).collect();
+        let (least, greatest) =
+            (statistics.data_page_mins(&**index, &groups)?, statistics.data_page_maxes(&**index, &groups)?);
+        let Some(counts) = statistics.data_page_row_counts(&**index, metadata.row_groups(), &groups)? else {
+            return Ok(self.all());
+        };
+        if least.len() != counts.len() {
+            return Ok(self.all());
+        }
+        let mut end = 0;
+        let pages = counts.values().iter().enumerate().filter_map(|(page, rows)| {
+            end += *rows as usize;
+            (least.is_null(page) || greatest.is_null(page) || keep(&least, &greatest, page))
+                .then_some(end - *rows as usize..end)
+        });
+        Ok(RowSelection::from_consecutive_ranges(pages, self.rows()))
+    }
+
+    /// The rows of a history file whose positions may be in `ranges`, which are inclusive, sorted and apart.
+    /// `order` is `_position`, or `_time` for events. Also returns how many rows had to be looked at.
+    pub fn positions_in(&self, order: &str, ranges: &[(&[u8], &[u8])]) -> Result<(RowSelection, usize)> {
+        // An event's position starts with its time, which is all that the order column can tell.
+        let is_time = order == crate::stored::TIME;
+        let known = |position: &[u8]| if is_time { position.len().min(MICROS_BYTES) } else { position.len() };
+        let ends_before = |index: usize, value: &[u8]| &ranges[index].1[..known(ranges[index].1)] < value;
+        let starts_by =
+            |index: usize, value: &[u8]| ranges.get(index).is_some_and(|(start, _)| &start[..known(start)] <= value);
+        let first_reaching = |value: &[u8]| ranges.partition_point(|(_, end)| &end[..known(end)] < value);
+        let pages = self.pages(order, |least, greatest, page| {
+            with_order(greatest, page, |greatest| starts_by(with_order(least, page, first_reaching), greatest))
+        })?;
+        let looked_at = pages.row_count();
+        let rows = self.narrow(pages, &[order.to_string()], |batch| {
+            let values = batch.column(0);
+            let mut range = with_order(values, 0, first_reaching);
+            let mut is_wanted = |value: &[u8]| {
+                while range < ranges.len() && ends_before(range, value) {
+                    range += 1;
+                }
+                starts_by(range, value)
+            };
+            let mask = match values.as_binary_opt::<i32>() {
+                Some(positions) => (0..values.len()).map(|row| is_wanted(positions.value(row))).collect(),
+                None => values
+                    .as_primitive::<TimestampMicrosecondType>()
+                    .values()
+                    .iter()
+                    .map(|time| is_wanted(&ordered(*time)))
+                    .collect(),
+            };
+            Ok(BooleanArray::new(mask, None))
+        })?;
+        Ok((rows, looked_at))
+    }
+}
+
+/// Runs `f` on a value of an order column, as position bytes.
+fn with_order<R>(array: &ArrayRef, index: usize, f: impl FnOnce(&[u8]) -> R) -> R {
+    match array.as_binary_opt::<i32>() {
+        Some(positions) => f(positions.value(index)),
+        None => f(&ordered(array.as_primitive::<TimestampMicrosecondType>().value(index))),
+    }
+}
+
+/// A stored file as the Parquet reader wants it.
+#[derive(Clone)]
+struct Input {
+    ranges: Arc<dyn Ranges>,
+    at: u64,
+    bytes: u64,
+}
+
+impl Input {
+    fn clamped(&self, start: u64, length: usize) -> Range<u64> {
+        start.min(self.bytes)..start.saturating_add(length as u64).min(self.bytes)
+    }
+}
+
+impl Length for Input {
+    fn len(&self) -> u64 {
+        self.bytes
+    }
+}
+
+impl ChunkReader for Input {
+    type T = io::BufReader<Self>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        Ok(io::BufReader::new(Self { at: start, ..self.clone() }))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        let bytes = self.ranges.read(self.clamped(start, length))?;
+        if bytes.len() == length { Ok(bytes) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()) }
+    }
+}
+
+impl Read for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let bytes = self.ranges.read(self.clamped(self.at, buffer.len()))?;
+        buffer[..bytes.len()].copy_from_slice(&bytes);
+        self.at += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+}
+
+/// Adds the way forward to a failure to read `current` or the tombstones.
+pub fn needs_rebuild(error: Error) -> Error {
+    error.hint("If the file is lost or damaged, `tidewell rebuild` makes current state again from history.")
+}

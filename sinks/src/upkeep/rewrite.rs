@@ -1,0 +1,152 @@
+//! Rewrites some files as one, with the live rows only and under the table's present types.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::{concat_batches, interleave_record_batch};
+use roaring::RoaringTreemap;
+use tidewell_model::record::{DataFile, Files, Part, Table};
+use tidewell_model::{ChangeBatch, Column, Result, Schema, sort_rows};
+
+use crate::encode::encode;
+use crate::placement::{Placed, Placement};
+use crate::store::in_parallel;
+use crate::writer::{indexed_columns, span};
+use crate::{Lake, stored};
+
+pub(super) struct Job {
+    /// `None` for `_rejects`.
+    table: Option<(String, Part)>,
+    schema: Arc<Schema>,
+    pub inputs: Vec<Arc<DataFile>>,
+    /// For `current`: one for each input.
+    placed: Vec<Placed>,
+}
+
+pub(crate) struct Rewritten {
+    pub table: Option<(String, Part)>,
+    pub inputs: Vec<String>,
+    /// With the ids of its rows, for `current`. `None` if no row was live.
+    pub output: Option<(Arc<DataFile>, RoaringTreemap)>,
+}
+
+impl Job {
+    pub fn new(
+        name: &str,
+        table: &Table<Files>,
+        part: Part,
+        inputs: Vec<Arc<DataFile>>,
+        placement: Option<&Placement>,
+    ) -> Self {
+        let placement = placement.filter(|_| part == Part::Current);
+        let placed = placement
+            .iter()
+            .flat_map(|placement| inputs.iter().map(|file| placement.files[&file.name].clone()))
+            .collect();
+        Self { table: Some((name.to_string(), part)), schema: table.schema.clone(), inputs, placed }
+    }
+
+    pub fn of_rejects(inputs: Vec<Arc<DataFile>>) -> Self {
+        Self { table: None, schema: Arc::default(), inputs, placed: Vec::new() }
+    }
+
+    pub fn run(&self, lake: &Lake, commit: u64) -> Result<Rewritten> {
+        let folder = self.table.as_ref().map_or(stored::REJECTS.to_string(), |(name, part)| part.folder(name));
+        let mut batches = Vec::new();
+        for input in &self.inputs {
+            let (file, live, _) = lake.open_live(&folder, input)?;
+            batches.extend(file.read(None, live)?.collect::<Result<Vec<_>>>()?);
+        }
+        let conformed = |columns: &[Column]| {
+            batches.iter().map(|batch| stored::conform(batch, columns)).collect::<Result<Vec<_>>>()
+        };
+        let mut ids = RoaringTreemap::new();
+        let written = match self.table.as_ref().map(|(_, part)| *part) {
+            _ if batches.is_empty() => None,
+            Some(Part::History) => {
+                Some(self.history(&conformed(&stored::columns(&self.schema, Part::History))?, commit)?)
+            }
+            Some(Part::Current) => {
+                let batches = conformed(&stored::columns(&self.schema, Part::Current))?;
+                Some(encode(&self.in_order_of_id(&batches, &mut ids)?, &[], commit)?)
+            }
+            Some(Part::Tombstones | Part::Held) => Some(encode(&newest_tombstones(&batches)?, &[], commit)?),
+            None => {
+                let batches = conformed(&stored::reject_columns())?;
+                Some(encode(&concat_batches(batches[0].schema_ref(), &batches)?, &[], commit)?)
+            }
+        };
+        if let Some((file, bytes)) = &written {
+            lake.store.put(&format!("{folder}/{}", file.name), bytes.clone())?;
+        }
+        let inputs = self.inputs.iter().map(|file| file.name.clone()).collect();
+        Ok(Rewritten { table: self.table.clone(), inputs, output: written.map(|(file, _)| (Arc::new(file), ids)) })
+    }
+
+    fn history(&self, batches: &[RecordBatch], commit: u64) -> Result<(DataFile, bytes::Bytes)> {
+        let (identity, _) = stored::identity(&self.schema);
+        let changes = batches.iter().map(|batch| stored::to_changes(batch, &identity)).collect::<Result<Vec<_>>>()?;
+        let mut order = ChangeBatch::all_rows(&changes);
+        sort_rows(&changes, &mut order);
+        let sorted = interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &order)?;
+        let (mut file, bytes) = encode(&sorted, &indexed_columns(&self.schema), commit)?;
+
+        let spans = || self.inputs.iter().filter_map(|file| file.span.as_ref());
+        let commits = spans().map(|span| span.commits).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
+        let shard = spans().map(|span| span.shard).reduce(|a, b| a.filter(|_| a == b)).flatten();
+        let ends = ChangeBatch::gather(&identity, &changes, &[order[0], order[order.len() - 1]])?;
+        let times = spans().filter_map(|span| span.times).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        file.span = Some(tidewell_model::record::Span { times, ..span(&ends, commits, shard) });
+        Ok((file, bytes))
+    }
+
+    /// The live rows, in the order that [`Placement`] counts on. Their ids are left in `ids`.
+    fn in_order_of_id(&self, batches: &[RecordBatch], ids: &mut RoaringTreemap) -> Result<RecordBatch> {
+        let live = self.placed.iter().flat_map(|Placed { ids, deleted }| {
+            let mut deleted = deleted.iter().peekable();
+            ids.iter().zip(0..).filter(move |(_, row)| deleted.next_if_eq(row).is_none()).map(|(id, _)| id)
+        });
+        let places =
+            batches.iter().enumerate().flat_map(|(index, batch)| (0..batch.num_rows()).map(move |row| (index, row)));
+        let mut rows: Vec<_> = live.zip(places).collect();
+        rows.sort_by_key(|(id, _)| *id);
+        ids.extend(rows.iter().map(|(id, _)| *id));
+        let order: Vec<_> = rows.into_iter().map(|(_, place)| place).collect();
+        Ok(interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &order)?)
+    }
+}
+
+/// A key's older tombstones say nothing that its newest does not.
+fn newest_tombstones(batches: &[RecordBatch]) -> Result<RecordBatch> {
+    let mut newest = BTreeMap::new();
+    for batch in batches {
+        for (key, position) in stored::to_tombstones(batch)? {
+            newest.entry(key).and_modify(|known: &mut &[u8]| *known = position.max(known)).or_insert(position);
+        }
+    }
+    stored::from_tombstones(newest.iter().map(|(key, position)| (*key, *position)))
+}
+
+/// Rewrites each of a table's files that has a column of an older type. Most readers can't widen one themselves.
+pub(crate) fn rewrite_outdated(
+    lake: &Lake,
+    name: &str,
+    table: &Table<Files>,
+    placement: &Placement,
+    commit: u64,
+) -> Result<Vec<Rewritten>> {
+    let files: Vec<_> = [Part::History, Part::Current]
+        .iter()
+        .flat_map(|part| table.part(*part).iter().map(|file| (*part, file)))
+        .collect();
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let rewritten = in_parallel(threads, &files, |&(part, file)| {
+        let is_outdated =
+            stored::is_outdated(lake.open(&part.folder(name), file)?.schema(), &stored::columns(&table.schema, part));
+        is_outdated
+            .then(|| Job::new(name, table, part, vec![file.clone()], Some(placement)).run(lake, commit))
+            .transpose()
+    })?;
+    Ok(rewritten.into_iter().flatten().collect())
+}

@@ -1,0 +1,133 @@
+//! The `files` source: each file that matches a glob is a partition.
+
+mod location;
+mod parquet;
+mod stream;
+mod text;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use encoding_rs::Encoding;
+use serde::Deserialize;
+use tidewell_model::{Error, Result};
+
+use self::location::Location;
+use self::parquet::ParquetFile;
+use self::text::TextFile;
+use crate::{Connector, Format, Opening, Partition, SourceSpec};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub paths: Vec<Glob>,
+    /// For text that is not UTF-8 and has no byte-order mark.
+    pub encoding: Option<TextEncoding>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Glob(pub String);
+
+impl TryFrom<String> for Glob {
+    type Error = String;
+
+    fn try_from(pattern: String) -> Result<Self, String> {
+        glob::Pattern::new(&pattern).map_err(|error| format!("{pattern:?} is not a glob: {}", error.msg))?;
+        Ok(Self(pattern))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct TextEncoding(&'static Encoding);
+
+impl TryFrom<String> for TextEncoding {
+    type Error = String;
+
+    fn try_from(label: String) -> Result<Self, String> {
+        let encoding = Encoding::for_label_no_replacement(label.as_bytes());
+        encoding.map(Self).ok_or_else(|| format!("unknown encoding {label:?}, expected one such as \"windows-1252\""))
+    }
+}
+
+pub struct Files {
+    config: Config,
+    /// Relative paths start here.
+    folder: PathBuf,
+    /// Never read, even if a glob reaches into it.
+    lake: Option<PathBuf>,
+    spec: Arc<SourceSpec>,
+    opening: Opening,
+    known: foldhash::HashSet<String>,
+    has_looked: bool,
+}
+
+impl Files {
+    pub fn new(config: Config, folder: &Path, lake: Option<&Path>, spec: SourceSpec, opening: Opening) -> Self {
+        let (folder, lake) = (folder.to_path_buf(), lake.map(Path::to_path_buf));
+        Self { config, folder, lake, spec: Arc::new(spec), opening, known: Default::default(), has_looked: false }
+    }
+
+    fn open(&mut self, file: Location) -> Result<Box<dyn Partition>> {
+        let offset = self.opening.offsets.remove(&file.name);
+        let is_parquet = self.spec.format == Format::SqlserverCdc
+            && (file.name.ends_with(".parquet") || parquet::is_parquet(&file)?);
+        Ok(if is_parquet || self.spec.format == Format::Parquet {
+            Box::new(ParquetFile::new(file, self.spec.clone(), offset)?)
+        } else {
+            let encoding = self.config.encoding.map(|encoding| encoding.0);
+            Box::new(TextFile::new(file, self.spec.clone(), encoding, offset, self.opening.once)?)
+        })
+    }
+}
+
+impl Connector for Files {
+    fn discover(&mut self) -> Result<Vec<Box<dyn Partition>>> {
+        let mut found = Vec::new();
+        for Glob(pattern) in &self.config.paths {
+            found.extend(Location::matching(&self.folder, pattern, |name| !self.known.contains(name))?);
+        }
+        found.retain(|file| {
+            !self.lake.as_ref().is_some_and(|lake| file.is_within(lake)) && self.known.insert(file.name.clone())
+        });
+        if !std::mem::replace(&mut self.has_looked, true) && found.is_empty() {
+            let patterns: Vec<_> = self.config.paths.iter().map(|glob| &glob.0).collect();
+            tracing::warn!("source {}: no file matches {patterns:?} in {}", self.spec.name, self.folder.display());
+        }
+        found.retain(|file| self.opening.owns(&file.name));
+        found.sort_by_cached_key(|file| natural_order(&file.name));
+        found.into_iter().map(|file| self.open(file)).collect()
+    }
+}
+
+/// The name and the first text of the first file that has any. For Parquet, that is its column names.
+pub fn peek(folder: &Path, patterns: &[String]) -> Result<Option<(String, String)>> {
+    for pattern in patterns {
+        for file in Location::matching(folder, pattern, |_| true)? {
+            let mut start = Vec::new();
+            if parquet::is_parquet(&file)? {
+                start = format!("PAR1 {}", parquet::columns_of(&file)?.join(" ")).into_bytes();
+            } else {
+                let read = stream::Stream::open(&file, None, 0, None)
+                    .and_then(|stream| Ok(stream.reader.take(1 << 20).read_to_end(&mut start)?));
+                read.map_err(|error| unreadable(&file.name, error))?;
+            }
+            if !start.trim_ascii().is_empty() {
+                return Ok(Some((file.name, String::from_utf8_lossy(&start).into_owned())));
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Sorts `9.csv` before `10.csv`, which matters under `order = "arrival"`.
+fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let parts = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    parts.map(|part| (if part[0].is_ascii_digit() { part.len() } else { usize::MAX }, part.to_vec())).collect()
+}
+
+fn unreadable(name: &str, error: impl Into<Error>) -> Error {
+    error.into().within(format!("could not read {name}"))
+}

@@ -1,0 +1,237 @@
+//! SQL Server 2025 change event streaming: CloudEvents whose `data` is JSON in a string, cut into segments if long.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tidewell_model::position::FIRST_GENERATION;
+use tidewell_model::{Column, ColumnType, Context, Error, Op, Origin, Reject, Result};
+
+use super::change_table::lsn;
+use super::json::{self, Scanner, Shape};
+use super::layout::MESSAGE_BYTES_MAX;
+use crate::rows::{Change, Description, Message, Output, Value, Wire, parse_instant, parse_integer, sql_server_type};
+
+/// Segments wait for the rest of their message until they take this much. Then the oldest go to `_rejects`.
+const WAITING_BYTES_MAX: usize = MESSAGE_BYTES_MAX;
+const WAITING_MESSAGES_MAX: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Parser {
+    shape: Shape,
+    /// By the text of `cols`.
+    descriptions: foldhash::HashMap<String, Arc<Description>>,
+}
+
+/// Part of a message's `data`, or all of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Segment {
+    message: String,
+    index: i64,
+    is_final: bool,
+    count: Option<i64>,
+    operation: String,
+    time: Option<i64>,
+    data: String,
+    place: String,
+}
+
+#[derive(Deserialize)]
+struct Data<'a> {
+    #[serde(borrow)]
+    eventsource: EventSource<'a>,
+    #[serde(borrow)]
+    eventrow: EventRow<'a>,
+}
+
+#[derive(Deserialize)]
+struct EventSource<'a> {
+    db: String,
+    schema: String,
+    tbl: String,
+    #[serde(borrow)]
+    cols: &'a RawValue,
+    #[serde(default)]
+    pkkey: Vec<KeyPart>,
+    transaction: Option<Transaction>,
+}
+
+#[derive(Deserialize)]
+struct KeyPart {
+    columnname: String,
+    value: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Transaction {
+    commitlsn: String,
+    sequencenumber: serde_json::Value,
+}
+
+#[derive(Deserialize)]
+struct EventRow<'a> {
+    #[serde(borrow)]
+    old: Option<&'a RawValue>,
+    #[serde(borrow)]
+    current: Option<&'a RawValue>,
+}
+
+impl Parser {
+    pub fn message(&mut self, text: &str, place: impl Fn() -> String, output: &mut Output) -> Result<()> {
+        let mut segment = Segment::default();
+        let mut is_final = None;
+        json::members(text, |name, value| {
+            let text = value.text()?;
+            let number = || parse_integer(&text).ok_or_else(|| Error::new(format!("{name} can't be {value}")));
+            match name {
+                _ if value == Value::Null => {}
+                "logicalid" => segment.message = text.into(),
+                "operation" => segment.operation = text.into(),
+                "data" => segment.data = text.into(),
+                "time" => segment.time = parse_instant(&text, &mut None).map(|(micros, _)| micros),
+                "segmentindex" | "splitindex" => segment.index = number()?,
+                "splittotalcnt" => segment.count = Some(number()?),
+                "finalsegment" => is_final = Some(text.eq_ignore_ascii_case("true")),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        segment.is_final = is_final == Some(true);
+        let is_whole = match is_final {
+            Some(is_final) => is_final && segment.index == 0,
+            None => segment.count.is_none_or(|count| count <= 1),
+        };
+        if is_whole {
+            return self.whole(&segment, output);
+        }
+        segment.place = place();
+        output.decoded.segments.push(segment);
+        Ok(())
+    }
+
+    pub fn joined(&mut self, whole: &Segment, output: &mut Output) -> Result<()> {
+        let message = Message {
+            place: &|| whole.place.clone(),
+            raw: &|excluded| json::scrubbed(whole.data.as_bytes(), excluded),
+        };
+        output.message(&message, |output| self.whole(whole, output))
+    }
+
+    fn whole(&mut self, message: &Segment, output: &mut Output) -> Result<()> {
+        let op = match message.operation.as_str() {
+            "INS" => Op::Insert,
+            "UPD" => Op::Update,
+            "DEL" => Op::Delete,
+            other => return Err(Error::new(format!("the operation {other:?} is not one of INS, UPD and DEL"))),
+        };
+        let Data { eventsource: source, eventrow } =
+            serde_json::from_str(&message.data).context(|| "`data` is malformed")?;
+        let mut position = Vec::new();
+        if let Some(Transaction { commitlsn, sequencenumber }) = &source.transaction {
+            let sequence = parse_integer(sequencenumber.to_string().trim_matches('"'));
+            let (Some(commit), Some(sequence @ 0..)) = (lsn(commitlsn), sequence) else {
+                return Err(Error::new(format!(
+                    "the transaction {commitlsn:?}, number {sequencenumber}, is malformed"
+                )));
+            };
+            position = [&FIRST_GENERATION[..], &commit].concat();
+            output.reached(message.time, &position);
+            position.extend(sequence.to_be_bytes());
+        }
+        let images = [image(eventrow.old)?, image(eventrow.current)?];
+        let [mut old, mut current] = [Vec::new(), Vec::new()];
+        for (text, cells) in images.iter().zip([&mut old, &mut current]).filter(|(text, _)| !text.is_empty()) {
+            Scanner::new(text).row(&mut self.shape, &mut output.names, cells)?;
+        }
+        if op == Op::Delete && old.is_empty() {
+            for KeyPart { columnname, value } in &source.pkkey {
+                old.push((output.names.id(columnname), value.as_deref().map_or(Value::Null, Value::Text)));
+            }
+        }
+        let key: Vec<_> = source.pkkey.iter().map(|part| part.columnname.clone()).collect();
+        let (row, before) = if op == Op::Delete { (&old, &[][..]) } else { (&current, &old[..]) };
+        output.change(&Change {
+            upstream: Some(&format!("{}.{}.{}", source.db, source.schema, source.tbl)),
+            key: Some(&key),
+            description: Some(self.description(source.cols.get())?),
+            time: message.time,
+            before,
+            ..Change::new(op, &position, row)
+        })
+    }
+
+    fn description(&mut self, cols: &str) -> Result<&Arc<Description>> {
+        #[derive(Deserialize)]
+        struct Col {
+            name: String,
+            #[serde(rename = "type")]
+            kind: String,
+        }
+        if !self.descriptions.contains_key(cols) {
+            let column = |col: Col| {
+                let kind = sql_server_type(&col.kind);
+                let wire = if kind == ColumnType::Binary { Wire::HexOrBase64 } else { Wire::Plain };
+                (Column::new(col.name, kind, Origin::Described), wire)
+            };
+            let columns = serde_json::from_str::<Vec<Col>>(cols).context(|| "`cols` is malformed")?;
+            self.descriptions
+                .insert(cols.to_string(), Arc::new(Description { columns: columns.into_iter().map(column).collect() }));
+        }
+        Ok(&self.descriptions[cols])
+    }
+}
+
+/// The JSON of a row, which comes in a string.
+fn image(raw: Option<&RawValue>) -> Result<Cow<'_, str>> {
+    raw.map_or(Ok("".into()), |raw| Scanner::new(raw.get()).value()?.text())
+}
+
+/// Messages that have some of their segments, oldest first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Segments(indexmap::IndexMap<String, BTreeMap<i64, Segment>>);
+
+impl Segments {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// Adds `segments`, in any order and with any repeats, and returns the messages that are now whole.
+    pub fn join(&mut self, segments: Vec<Segment>, output: &Output, rejects: &mut Vec<Reject>) -> Vec<Segment> {
+        let mut whole = Vec::new();
+        for segment in segments {
+            let message = segment.message.clone();
+            let parts = self.0.entry(message.clone()).or_default();
+            parts.insert(segment.index, segment);
+            let count =
+                parts.values().find_map(|part| part.count.or(part.is_final.then(|| part.index.saturating_add(1))));
+            if count == Some(parts.len() as i64) {
+                whole.extend(self.0.shift_remove(&message).and_then(joined));
+            }
+        }
+        let bytes =
+            |waiting: &Self| waiting.0.values().flat_map(BTreeMap::values).map(|part| part.data.len()).sum::<usize>();
+        while self.0.len() > WAITING_MESSAGES_MAX || bytes(self) > WAITING_BYTES_MAX {
+            rejects.extend(self.0.shift_remove_index(0).and_then(|(_, parts)| joined(parts)).map(|part| Reject {
+                source: output.spec().name.clone(),
+                table: None,
+                reason: format!("the other segments of message {} never came", part.message),
+                raw: output.excluded().is_empty().then(|| part.data.into_bytes()),
+                place: part.place,
+            }));
+        }
+        whole
+    }
+}
+
+fn joined(parts: BTreeMap<i64, Segment>) -> Option<Segment> {
+    parts.into_values().reduce(|mut whole, part| {
+        whole.data += &part.data;
+        whole
+    })
+}

@@ -1,0 +1,97 @@
+//! CSV as databases, their tools and spreadsheets save it: plain rows, or a SQL Server change table.
+
+mod header;
+mod split;
+
+use std::ops::Range;
+
+use tidewell_model::{Error, Result, same_name};
+
+pub use self::header::Header;
+use self::split::Records;
+use super::change_table::{self, MetaColumns, Pairer};
+use super::text::Text;
+use crate::rows::{Cell, NameId, Output, Syntax, Value};
+
+pub(super) fn parse(text: &Text, header: &Header, output: &mut Output) -> Result<()> {
+    output.set_syntax(Syntax::Csv { semicolons: header.dialect.separator == b';' });
+    let columns = change_table::captured(&header.names, output);
+    let meta = header.is_change_table.then(|| MetaColumns::find(&header.names)).transpose()?;
+    let scrub = |raw: &[u8], excluded: &[String]| scrubbed(header, raw, excluded);
+    let report = |record: Range<usize>, output: &mut Output, read: &mut dyn FnMut(&mut Output) -> Result<()>| {
+        text.message(record, &scrub, output, read)
+    };
+    let mut records = Records::new(text.as_str(), &header.dialect);
+    let mut fields = Vec::new();
+    let mut pairer = Pairer::new();
+    while let Some(record) = records.next(&mut fields) {
+        if header.is_filler(&fields) {
+            continue;
+        }
+        let checked = check(header, &records, &mut fields);
+        let place = checked.and_then(|()| meta.as_ref().map(|meta| meta.place(|index| fields[index])).transpose());
+        match place {
+            Ok(place) => {
+                fill(&mut pairer.cells, header, &columns, &fields);
+                match place {
+                    Some(place) => pairer.next(Some((place, record)), output, report)?,
+                    None => report(record, output, &mut |output| {
+                        output.event(&pairer.cells, None);
+                        Ok(())
+                    })?,
+                }
+            }
+            Err(error) => report(record, output, &mut |_| Err(error.clone()))?,
+        }
+    }
+    pairer.next(None, output, report)
+}
+
+#[inline]
+fn check(header: &Header, records: &Records, fields: &mut Vec<Value>) -> Result<()> {
+    if records.is_malformed() {
+        return Err(
+            Error::new("a quoted field does not end at its closing quote").hint("Double each quote inside a field.")
+        );
+    }
+    while fields.len() > header.names.len() && fields.last() == Some(&Value::Null) {
+        fields.pop();
+    }
+    if fields.len() != header.names.len() {
+        return Err(Error::new(format!("the row has {} fields, and the header {}", fields.len(), header.names.len()))
+            .hint("Quote each value that holds the separator or a line break."));
+    }
+    Ok(())
+}
+
+#[inline]
+fn fill<'a>(cells: &mut Vec<Cell<'a>>, header: &Header, columns: &[(usize, NameId)], fields: &[Value<'a>]) {
+    cells.clear();
+    cells.extend(columns.iter().map(|(index, name)| (*name, fields[*index])));
+    // A column with no name, as a stray separator makes, exists only if it has a value.
+    for unnamed in header.unnamed.iter().rev().filter(|index| fields[**index] == Value::Null) {
+        cells.remove(columns.partition_point(|(index, _)| index < unnamed));
+    }
+}
+
+/// A row for `_rejects`, with its excluded fields blank.
+fn scrubbed(header: &Header, raw: &[u8], excluded: &[String]) -> Option<Vec<u8>> {
+    if excluded.is_empty() {
+        return Some(raw.to_vec());
+    }
+    let mut fields = Vec::new();
+    let mut records = Records::new(str::from_utf8(raw).ok()?, &header.dialect);
+    records.next(&mut fields)?;
+    check(header, &records, &mut fields).ok()?;
+    let kept = fields.iter().zip(&header.names).map(|(field, name)| {
+        let is_excluded = excluded
+            .iter()
+            .any(|path| same_name(path, name) || same_name(path.split('.').next().unwrap_or(path), name));
+        Some(if is_excluded || *field == Value::Null {
+            String::new()
+        } else {
+            format!("\"{}\"", field.text().ok()?.replace('"', "\"\""))
+        })
+    });
+    Some(kept.collect::<Option<Vec<_>>>()?.join(&char::from(header.dialect.separator).to_string()).into_bytes())
+}

@@ -1,0 +1,220 @@
+//! What orders and identifies a change in each database.
+//!
+//! | Connector | Position | A transaction's rows share |
+//! |---|---|---|
+//! | SQL Server | `commit_lsn`, `change_lsn`, `event_serial_no` | `commit_lsn` |
+//! | PostgreSQL | the commit LSN of the transaction before, `lsn` | the first of those |
+//! | MySQL, MariaDB | the binlog's number, `pos`, `row` | `gtid` |
+
+use tidewell_model::position::FIRST_GENERATION;
+use tidewell_model::{Error, Op, Result};
+
+use crate::format::change_table::lsn;
+use crate::format::json::{Scanner, Shape};
+use crate::rows::{Names, Value, parse_integer};
+
+/// The members of the `source` block that matter, in the order of their name ids.
+#[derive(Clone, Copy)]
+enum Member {
+    Connector,
+    Db,
+    Schema,
+    Table,
+    Snapshot,
+    TsMs,
+    TsUs,
+    CommitLsn,
+    ChangeLsn,
+    Serial,
+    Sequence,
+    Lsn,
+    File,
+    Pos,
+    Row,
+    Gtid,
+}
+
+const MEMBERS: [&str; 16] = [
+    "connector",
+    "db",
+    "schema",
+    "table",
+    "snapshot",
+    "ts_ms",
+    "ts_us",
+    "commit_lsn",
+    "change_lsn",
+    "event_serial_no",
+    "sequence",
+    "lsn",
+    "file",
+    "pos",
+    "row",
+    "gtid",
+];
+
+/// A message's `source` block. A member that is absent or null is empty.
+#[derive(Default)]
+pub(super) struct Source<'a>([&'a str; MEMBERS.len()]);
+
+/// Where a change stands.
+pub(super) struct Located<'a> {
+    pub upstream: Option<&'a str>,
+    pub time: Option<i64>,
+    /// Empty when the message has none.
+    pub position: &'a [u8],
+    /// A position at which its transaction is known to start.
+    pub transaction: Option<&'a [u8]>,
+    pub continues_run: bool,
+    pub ends_snapshot: bool,
+}
+
+pub(super) struct Log {
+    names: Names,
+    shape: Shape,
+    position: Vec<u8>,
+    upstream: String,
+    gtid: String,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        let mut names = Names::default();
+        MEMBERS.iter().for_each(|name| _ = names.id(name));
+        Self { names, shape: Shape::default(), position: Vec::new(), upstream: String::new(), gtid: String::new() }
+    }
+}
+
+impl Source<'_> {
+    #[inline]
+    fn text(&self, member: Member) -> &str {
+        self.0[member as usize]
+    }
+
+    #[inline]
+    fn number(&self, member: Member) -> Result<Option<i64>> {
+        match self.text(member) {
+            "" => Ok(None),
+            text => parse_integer(text).map(Some).ok_or_else(|| self.invalid(member)),
+        }
+    }
+
+    #[inline]
+    fn lsn(&self, member: Member) -> Result<[u8; 10]> {
+        match self.text(member) {
+            "" | "NULL" => Ok([0; 10]),
+            text => lsn(text).ok_or_else(|| self.invalid(member)),
+        }
+    }
+
+    #[cold]
+    fn invalid(&self, member: Member) -> Error {
+        Error::new(format!("source.{} can't be {}", MEMBERS[member as usize], Value::Text(self.text(member))))
+    }
+}
+
+impl Log {
+    #[inline]
+    pub fn read<'a>(&mut self, scanner: &mut Scanner<'a>, source: &mut Source<'a>) -> Result<()> {
+        scanner.object(&mut self.shape, &mut self.names, |scanner, name| {
+            let value = scanner.value()?;
+            if let Some(member) = source.0.get_mut(name as usize) {
+                *member = match value {
+                    Value::Text(text) | Value::Number(text) | Value::Escaped(text) | Value::Nested(text) => text,
+                    Value::Bool(true) => "true",
+                    _ => "",
+                };
+            }
+            Ok(())
+        })
+    }
+
+    #[inline]
+    pub fn locate(&mut self, source: &Source, op: Op) -> Result<Located<'_>> {
+        self.position.clear();
+        self.position.extend(FIRST_GENERATION);
+        let connector = source.text(Member::Connector);
+        let transaction_bytes = match connector {
+            "sqlserver" => self.sql_server(source)?,
+            "postgresql" => self.postgres(source, op)?,
+            "mysql" | "mariadb" => self.mysql(source)?,
+            _ => None,
+        };
+        let has_position = self.position.len() > FIRST_GENERATION.len();
+        self.upstream.clear();
+        for part in [Member::Db, Member::Schema, Member::Table].map(|part| source.text(part)) {
+            if !part.is_empty() && !self.upstream.is_empty() {
+                self.upstream.push('.');
+            }
+            if part.starts_with('"') {
+                self.upstream.push_str(&Value::Escaped(part).text()?)
+            } else {
+                self.upstream.push_str(part)
+            }
+        }
+        let snapshot = source.text(Member::Snapshot);
+        Ok(Located {
+            upstream: Some(self.upstream.as_str()).filter(|_| !source.text(Member::Table).is_empty()),
+            time: match source.number(Member::TsUs)? {
+                None => source.number(Member::TsMs)?.and_then(|millis| millis.checked_mul(1000)),
+                micros => micros,
+            },
+            position: if has_position { &self.position } else { &[] },
+            transaction: transaction_bytes.map(|bytes| &self.position[..bytes]),
+            // A snapshot's rows share one position, and so do those of PostgreSQL's COPY.
+            continues_run: if op == Op::Read { snapshot != "first" } else { connector == "postgresql" },
+            ends_snapshot: op == Op::Read && matches!(snapshot, "last" | "last_in_data_collection"),
+        })
+    }
+
+    /// Each dialect adds to `position`, and returns how many of its bytes mark the start of the transaction.
+    #[inline]
+    fn sql_server(&mut self, source: &Source) -> Result<Option<usize>> {
+        if source.text(Member::CommitLsn).is_empty() {
+            return Ok(None);
+        }
+        self.position.extend(source.lsn(Member::CommitLsn)?);
+        let transaction_bytes = self.position.len();
+        self.position.extend(source.lsn(Member::ChangeLsn)?);
+        let serial =
+            u32::try_from(source.number(Member::Serial)?.unwrap_or(0)).map_err(|_| source.invalid(Member::Serial))?;
+        self.position.extend(serial.to_be_bytes());
+        Ok(Some(transaction_bytes))
+    }
+
+    /// `lsn` rises for each key, but transactions interleave in it. `sequence` puts them in commit order.
+    fn postgres(&mut self, source: &Source, op: Op) -> Result<Option<usize>> {
+        let part = |text: &str| text.trim_matches(|c: char| !c.is_ascii_digit()).parse::<u64>().ok();
+        let (previous, own) = source.text(Member::Sequence).split_once(',').unwrap_or_default();
+        let Some(lsn) = part(source.text(Member::Lsn)).or_else(|| part(own)) else { return Ok(None) };
+        // A snapshot and the transaction after it have no transaction before. They stand at their own LSN.
+        self.position.extend(part(previous).unwrap_or(lsn).to_be_bytes());
+        let transaction_bytes = self.position.len();
+        self.position.extend(lsn.to_be_bytes());
+        Ok((part(previous).is_some() || op == Op::Read || own.is_empty()).then_some(transaction_bytes))
+    }
+
+    fn mysql(&mut self, source: &Source) -> Result<Option<usize>> {
+        let file = source
+            .text(Member::File)
+            .trim_end_matches('"')
+            .rsplit('.')
+            .next()
+            .and_then(|number| number.parse::<u32>().ok());
+        let (Some(file), Some(pos)) = (file, source.number(Member::Pos)?) else { return Ok(None) };
+        self.position.extend(file.to_be_bytes());
+        self.position.extend(pos.to_be_bytes());
+        let statement_bytes = self.position.len();
+        self.position.extend(source.number(Member::Row)?.unwrap_or(0).to_be_bytes());
+        // A decoder sees only some of a partition's chunks, so the first row of one may be in mid-transaction.
+        let gtid = source.text(Member::Gtid);
+        let starts_transaction = gtid.is_empty() || !self.gtid.is_empty() && self.gtid != gtid;
+        gtid.clone_into(&mut self.gtid);
+        Ok(starts_transaction.then_some(statement_bytes))
+    }
+
+    /// Forgets the row before, at the start of a chunk.
+    pub fn restart(&mut self) {
+        self.gtid.clear();
+    }
+}

@@ -1,0 +1,251 @@
+//! Debezium's JSON envelopes, with or without Kafka Connect's schema block.
+
+mod dialect;
+mod types;
+
+use std::sync::Arc;
+
+use tidewell_model::{Error, Op, Result};
+
+use self::dialect::{Log, Source};
+use super::json::{self, Scanner, Shape};
+use crate::rows::{Cell, Change, Description, NameId, Names, Output, Value};
+
+/// Schema blocks that are remembered. A stream has about one for each table.
+const SCHEMAS_MAX: usize = 1024;
+
+/// The envelope's members that matter, in the order of their [`NameId`]s.
+const MEMBERS: [&str; 12] =
+    ["before", "after", "source", "op", "schema", "payload", "value", "key", "status", "ddl", "tableChanges", "ts_ms"];
+const BEFORE: NameId = 0;
+const AFTER: NameId = 1;
+const SOURCE: NameId = 2;
+const OP: NameId = 3;
+const SCHEMA: NameId = 4;
+const PAYLOAD: NameId = 5;
+const VALUE: NameId = 6;
+const KEY: NameId = 7;
+const STATUS: NameId = 8;
+const DDL: NameId = 9;
+const TABLE_CHANGES: NameId = 10;
+const TS_MS: NameId = 11;
+
+pub(crate) struct Parser {
+    names: Names,
+    /// One for each level of wrapping: `{key, value}` as consumers dump it, `{schema, payload}`, the envelope.
+    envelopes: [Shape; 3],
+    rows: Shape,
+    keys: Shape,
+    log: Log,
+    /// Each schema block's text and meaning. The one last seen is first.
+    schemas: Vec<(String, Option<Arc<Description>>)>,
+    key_names: Vec<String>,
+}
+
+#[derive(Default)]
+struct Envelope<'a> {
+    op: Value<'a>,
+    source: Source<'a>,
+    key: Option<&'a str>,
+    has_schema: bool,
+    /// A tombstone, or a transaction or schema-change message.
+    is_rowless: bool,
+    is_transaction: bool,
+    /// A heartbeat has nothing but its time.
+    has_time: bool,
+    other_members: usize,
+}
+
+impl Default for Parser {
+    fn default() -> Self {
+        let mut names = Names::default();
+        MEMBERS.iter().for_each(|name| _ = names.id(name));
+        let (envelopes, rows, keys, log, schemas, key_names) = Default::default();
+        Self { names, envelopes, rows, keys, log, schemas, key_names }
+    }
+}
+
+impl Parser {
+    /// Forgets the message before, at the start of a chunk.
+    pub fn restart(&mut self) {
+        self.log.restart();
+    }
+
+    /// `after` and `before` are scratch space.
+    #[inline]
+    pub fn message<'a>(
+        &mut self,
+        text: &'a str,
+        after: &mut Vec<Cell<'a>>,
+        before: &mut Vec<Cell<'a>>,
+        output: &mut Output,
+    ) -> Result<()> {
+        after.clear();
+        before.clear();
+        let mut envelope = Envelope::default();
+        let mut scanner = Scanner::new(text);
+        self.envelope(&mut scanner, 0, &mut envelope, [before, after], &mut output.names)?;
+        scanner.finish()?;
+        let op = match envelope.op {
+            Value::Text("c") => Op::Insert,
+            Value::Text("u") => Op::Update,
+            Value::Text("d") => Op::Delete,
+            Value::Text("r") => Op::Read,
+            Value::Text("t") => Op::Truncate,
+            _ => return without_row(&envelope, output),
+        };
+        let located = self.log.locate(&envelope.source, op)?;
+        if let Some(start) = located.transaction {
+            output.reached(located.time, start);
+        }
+        let key = match envelope.key {
+            Some(key) => read_key(key, &mut self.keys, &mut self.key_names, &mut output.names)?,
+            None => Vec::new(),
+        };
+        let (row, before) = match op {
+            Op::Delete if before.is_empty() => (&key[..], &[][..]),
+            Op::Delete => (mark_omitted(before), &[][..]),
+            _ => (mark_omitted(after), mark_omitted(before)),
+        };
+        if row.is_empty() && op != Op::Truncate && op != Op::Delete {
+            return Err(Error::new(format!("the {} has no `after`", op.name())));
+        }
+        output.change(&Change {
+            upstream: located.upstream,
+            key: (!key.is_empty()).then_some(&self.key_names),
+            description: self.schemas.first().filter(|_| envelope.has_schema).and_then(|schema| schema.1.as_ref()),
+            time: located.time,
+            before,
+            continues_run: located.continues_run,
+            ends_snapshot: located.ends_snapshot,
+            ..Change::new(op, located.position, row)
+        })
+    }
+
+    fn envelope<'a>(
+        &mut self,
+        scanner: &mut Scanner<'a>,
+        depth: usize,
+        envelope: &mut Envelope<'a>,
+        [before, after]: [&mut Vec<Cell<'a>>; 2],
+        row_names: &mut Names,
+    ) -> Result<()> {
+        if !scanner.at_object() && scanner.skip("null") {
+            envelope.is_rowless = true;
+            return Ok(());
+        }
+        envelope.other_members = 0;
+        let mut member = None;
+        while let Some(name) = scanner.member(member, &mut self.envelopes[depth], &mut self.names)? {
+            member = Some(name);
+            match name {
+                BEFORE | AFTER if scanner.skip("null") => {}
+                BEFORE => scanner.row(&mut self.rows, row_names, before)?,
+                AFTER => scanner.row(&mut self.rows, row_names, after)?,
+                SOURCE if scanner.at_object() => self.log.read(scanner, &mut envelope.source)?,
+                OP => envelope.op = scanner.value()?,
+                SCHEMA if scanner.at_object() => {
+                    self.schema(scanner)?;
+                    envelope.has_schema = true;
+                }
+                PAYLOAD | VALUE
+                    if depth + 1 < self.envelopes.len()
+                        && (scanner.at_object() || scanner.rest().starts_with(b"null")) =>
+                {
+                    self.envelope(scanner, depth + 1, envelope, [before, after], row_names)?;
+                }
+                _ => match (name, scanner.value()?) {
+                    (KEY, Value::Nested(key)) => envelope.key = Some(key),
+                    (STATUS, Value::Text("BEGIN" | "END")) => {
+                        (envelope.is_rowless, envelope.is_transaction) = (true, true)
+                    }
+                    (DDL | TABLE_CHANGES, _) => envelope.is_rowless = true,
+                    (TS_MS, _) => envelope.has_time = true,
+                    _ => envelope.other_members += 1,
+                },
+            }
+        }
+        envelope.is_rowless |=
+            envelope.has_time && envelope.other_members == 0 && before.is_empty() && after.is_empty();
+        Ok(())
+    }
+
+    /// Steps over a schema block, and leaves its meaning first in `schemas`.
+    fn schema(&mut self, scanner: &mut Scanner) -> Result<()> {
+        let known = self.schemas.iter().position(|(text, _)| scanner.skip(text));
+        if known.is_none() {
+            let text = scanner.value()?.text()?.into_owned();
+            let description = types::describe(&text)?.map(Arc::new);
+            self.schemas.truncate(SCHEMAS_MAX - 1);
+            self.schemas.push((text, description));
+        }
+        let index = known.unwrap_or(self.schemas.len() - 1);
+        self.schemas[..=index].rotate_right(1);
+        Ok(())
+    }
+}
+
+#[cold]
+fn without_row(envelope: &Envelope, output: &mut Output) -> Result<()> {
+    match envelope.op {
+        Value::Null if !envelope.is_rowless => {
+            return Err(Error::new("this is not a Debezium change: it has no `op`")
+                .hint("For rows that a transform has flattened, set `format = \"json\"`."));
+        }
+        // PostgreSQL's logical messages.
+        Value::Null | Value::Text("m") => output.skip(),
+        other => return Err(Error::new(format!("the operation {other} is not one of c, u, d, r and t"))),
+    }
+    if envelope.is_transaction {
+        output.break_run();
+    }
+    Ok(())
+}
+
+/// The cells of a message's key. Their names are left in `key_names`.
+fn read_key<'a>(
+    key: &'a str,
+    shape: &mut Shape,
+    key_names: &mut Vec<String>,
+    names: &mut Names,
+) -> Result<Vec<Cell<'a>>> {
+    let wrapped = if key.contains("\"payload\"") && key.contains("\"schema\"") {
+        json::at_path(key, "payload")?
+    } else {
+        Value::Null
+    };
+    let mut cells = Vec::new();
+    Scanner::new(if let Value::Nested(payload) = wrapped { payload } else { key }).row(shape, names, &mut cells)?;
+    let spelled = || cells.iter().map(|(name, _)| names.name(*name));
+    if !spelled().eq(key_names.iter()) {
+        *key_names = spelled().map(str::to_string).collect();
+    }
+    Ok(cells)
+}
+
+/// Marks the values that stand for "unchanged, and too large to repeat": as text, bytes, a map or an array.
+#[inline]
+fn mark_omitted<'c, 'a>(cells: &'c mut [Cell<'a>]) -> &'c [Cell<'a>] {
+    for (_, value) in cells.iter_mut() {
+        let is_placeholder = match *value {
+            Value::Text(
+                "__debezium_unavailable_value"
+                | "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="
+                | "5f5f646562657a69756d5f756e617661696c61626c655f76616c7565",
+            ) => true,
+            Value::Escaped(text) => text.starts_with("\"{\\\"__debezium_unavailable_value\\\""),
+            Value::Nested(text) => [
+                "[\"__debezium_unavailable_value\"]",
+                "{\"__debezium_unavailable_value\"",
+                "[95,95,100,101,98,101,122,105,117,109,95,117,110",
+            ]
+            .iter()
+            .any(|placeholder| text.starts_with(placeholder)),
+            _ => false,
+        };
+        if is_placeholder {
+            *value = Value::Omitted;
+        }
+    }
+    cells
+}

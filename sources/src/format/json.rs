@@ -1,0 +1,418 @@
+//! Reads JSON objects as cells, without building them.
+//!
+//! Messages of one stream repeat their field names in one order. A [`Shape`] remembers the text that came between
+//! two values last time, so that one comparison steps over the comma, the name and the colon. On a miss, and for
+//! anything nested or escaped, `jiter` reads the general way.
+
+use indexmap::IndexMap;
+use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType};
+use serde_json::value::RawValue;
+use tidewell_model::{Error, Result, same_name};
+
+use crate::rows::{Cell, NameId, Names, Value};
+
+/// In place of a name: the brace that opens or closes an object.
+const BRACE: NameId = NameId::MAX;
+
+/// What followed each member of an object last time.
+#[derive(Default)]
+pub(crate) struct Shape {
+    /// By the member's [`NameId`] plus one. The first is for the start of the object.
+    steps: Vec<Step>,
+}
+
+#[derive(Clone, Default)]
+struct Step {
+    /// From the end of one value to the start of the next, or to the end of the object. Empty until learned.
+    text: Vec<u8>,
+    /// The first 16 bytes of `text`, and which of them are there.
+    head: u128,
+    mask: u128,
+    name: NameId,
+}
+
+impl Step {
+    #[inline]
+    fn matches(&self, rest: &[u8]) -> bool {
+        match rest.first_chunk() {
+            Some(head) if self.text.len() <= 16 => {
+                u128::from_le_bytes(*head) & self.mask == self.head && self.mask != 0
+            }
+            _ => !self.text.is_empty() && rest.starts_with(&self.text),
+        }
+    }
+
+    fn learn(&mut self, text: &[u8], name: NameId) {
+        let (mut head, mut mask, length) = ([0; 16], [0; 16], text.len().min(16));
+        head[..length].copy_from_slice(&text[..length]);
+        mask[..length].fill(u8::MAX);
+        text.clone_into(&mut self.text);
+        (self.head, self.mask, self.name) = (u128::from_le_bytes(head), u128::from_le_bytes(mask), name);
+    }
+}
+
+pub(crate) struct Scanner<'a> {
+    text: &'a str,
+    at: usize,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text, at: 0 }
+    }
+
+    #[inline]
+    pub fn rest(&self) -> &'a [u8] {
+        &self.text.as_bytes()[self.at..]
+    }
+
+    /// Steps over `text` if it comes next.
+    #[inline]
+    pub fn skip(&mut self, text: &str) -> bool {
+        let found = self.rest().starts_with(text.as_bytes());
+        self.at += if found { text.len() } else { 0 };
+        found
+    }
+
+    #[inline]
+    fn skip_space(&mut self) {
+        while let Some(b' ' | b'\t' | b'\r' | b'\n') = self.rest().first() {
+            self.at += 1;
+        }
+    }
+
+    #[inline]
+    pub fn at_object(&mut self) -> bool {
+        self.skip_space();
+        self.rest().first() == Some(&b'{')
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        self.skip_space();
+        if self.rest().is_empty() { Ok(()) } else { Err(self.malformed("trailing characters", 0)) }
+    }
+
+    #[cold]
+    fn malformed(&self, what: impl std::fmt::Display, offset: usize) -> Error {
+        Error::new(format!("malformed JSON at byte {}: {what}", self.at + offset + 1))
+    }
+
+    #[cold]
+    fn refused(&self, error: JiterError) -> Error {
+        match error.error_type {
+            JiterErrorType::JsonError(JsonErrorType::RecursionLimitExceeded) => {
+                Error::new("the JSON is nested deeper than the limit of 200 levels")
+            }
+            JiterErrorType::WrongType { .. } => self.malformed("expected an object", error.index),
+            other => self.malformed(other, error.index),
+        }
+    }
+
+    /// Calls `member` for each member of the object that comes next. It must read the value.
+    #[inline]
+    pub fn object(
+        &mut self,
+        shape: &mut Shape,
+        names: &mut Names,
+        mut member: impl FnMut(&mut Self, NameId) -> Result<()>,
+    ) -> Result<()> {
+        let mut name = BRACE;
+        loop {
+            name = self.next_member(name, shape, names)?;
+            if name == BRACE {
+                return Ok(());
+            }
+            member(self, name)?;
+        }
+    }
+
+    /// The member after `previous`, or `None` at the end of the object. The first follows `None`.
+    #[inline]
+    pub fn member(&mut self, previous: Option<NameId>, shape: &mut Shape, names: &mut Names) -> Result<Option<NameId>> {
+        Ok(Some(self.next_member(previous.unwrap_or(BRACE), shape, names)?).filter(|name| *name != BRACE))
+    }
+
+    #[inline(always)]
+    fn next_member(&mut self, previous: NameId, shape: &mut Shape, names: &mut Names) -> Result<NameId> {
+        match shape.steps.get(previous.wrapping_add(1) as usize) {
+            Some(step) if step.matches(self.rest()) => {
+                self.at += step.text.len();
+                Ok(step.name)
+            }
+            _ => self.learn_member(previous, shape, names),
+        }
+    }
+
+    #[inline(never)]
+    fn learn_member(&mut self, previous: NameId, shape: &mut Shape, names: &mut Names) -> Result<NameId> {
+        let mut parser = Jiter::new(self.rest());
+        let name = if previous == BRACE { parser.next_object() } else { parser.next_key() };
+        let name = name.map_err(|error| self.refused(error))?.map_or(BRACE, |name| names.id(name));
+        let start = self.at;
+        self.at += parser.current_index();
+        if name != BRACE {
+            self.skip_space();
+        }
+        let index = previous.wrapping_add(1) as usize;
+        shape.steps.resize(shape.steps.len().max(index + 1), Step::default());
+        shape.steps[index].learn(&self.text.as_bytes()[start..self.at], name);
+        Ok(name)
+    }
+
+    /// Replaces `cells` with the members of the object that comes next.
+    #[inline]
+    pub fn row(&mut self, shape: &mut Shape, names: &mut Names, cells: &mut Vec<Cell<'a>>) -> Result<()> {
+        cells.clear();
+        self.object(shape, names, |scanner, name| {
+            cells.push((name, scanner.value()?));
+            Ok(())
+        })
+    }
+
+    #[inline(always)]
+    pub fn value(&mut self) -> Result<Value<'a>> {
+        let (start, rest) = (self.at, self.rest());
+        let (length, value) = match rest {
+            [b'"', inside @ ..] => match plain_string_length(inside) {
+                Some(length) => (length + 2, Value::Text(&self.text[start + 1..start + 1 + length])),
+                None => return self.any_value(),
+            },
+            [b'0'..=b'9', ..] => match plain_number_length(rest) {
+                Some(length) => (length, Value::Number(&self.text[start..start + length])),
+                None => return self.any_value(),
+            },
+            [b'n', b'u', b'l', b'l', ..] => (4, Value::Null),
+            [b't', b'r', b'u', b'e', ..] => (4, Value::Bool(true)),
+            [b'f', b'a', b'l', b's', b'e', ..] => (5, Value::Bool(false)),
+            _ => return self.any_value(),
+        };
+        self.at += length;
+        Ok(value)
+    }
+
+    #[inline(never)]
+    fn any_value(&mut self) -> Result<Value<'a>> {
+        self.skip_space();
+        // Python writes NaN and Infinity bare.
+        let mut parser = Jiter::new(self.rest()).with_allow_inf_nan();
+        parser.next_skip().map_err(|error| self.refused(error))?;
+        let raw = &self.text[self.at..self.at + parser.current_index()];
+        self.at += raw.len();
+        Ok(match raw.as_bytes()[0] {
+            b'"' if raw.contains('\\') => Value::Escaped(raw),
+            b'"' => Value::Text(&raw[1..raw.len() - 1]),
+            b'{' | b'[' => Value::Nested(raw),
+            b'n' => Value::Null,
+            b't' | b'f' => Value::Bool(raw == "true"),
+            _ => Value::Number(raw),
+        })
+    }
+}
+
+const ONES: u64 = 0x0101_0101_0101_0101;
+const HIGH_BITS: u64 = ONES * 0x80;
+
+/// Marks the first byte of `word` that is below `limit`, and perhaps some after it.
+#[inline(always)]
+pub(super) fn first_below(word: u64, limit: u8) -> u64 {
+    word.wrapping_sub(ONES * u64::from(limit)) & !word & HIGH_BITS
+}
+
+/// Marks the first byte of `word` that is `byte`, and perhaps some after it.
+#[inline(always)]
+pub(super) fn first_equal(word: u64, byte: u8) -> u64 {
+    first_below(word ^ (ONES * u64::from(byte)), 1)
+}
+
+/// The offset of the first byte that `marks` marks, eight bytes at a time. Zeros follow the end, and must be marked.
+#[inline(always)]
+pub(super) fn find(bytes: &[u8], marks: impl Fn(u64) -> u64) -> usize {
+    let mut offset = 0;
+    loop {
+        let word = bytes[offset..].first_chunk().copied().unwrap_or_else(|| {
+            let mut padded = [0; 8];
+            padded[..bytes.len() - offset].copy_from_slice(&bytes[offset..]);
+            padded
+        });
+        match marks(u64::from_le_bytes(word)) {
+            0 => offset += 8,
+            marked => return offset + marked.trailing_zeros() as usize / 8,
+        }
+    }
+}
+
+/// The length up to the closing quote, if there is no escape before it.
+#[inline(always)]
+fn plain_string_length(bytes: &[u8]) -> Option<usize> {
+    let length = find(bytes, |word| first_equal(word, b'"') | first_equal(word, b'\\') | first_below(word, b' '));
+    (bytes.get(length) == Some(&b'"')).then_some(length)
+}
+
+/// The length of a number with no sign and no exponent.
+#[inline(always)]
+fn plain_number_length(bytes: &[u8]) -> Option<usize> {
+    let digits =
+        |bytes| find(bytes, |word| (word.wrapping_sub(ONES * 0x30) | word.wrapping_add(ONES * 0x46)) & HIGH_BITS);
+    let mut length = digits(bytes);
+    if length > 1 && bytes[0] == b'0' {
+        return None;
+    }
+    if bytes.get(length) == Some(&b'.') {
+        length += 1 + Some(digits(&bytes[length + 1..])).filter(|fraction| *fraction > 0)?;
+    }
+    (!matches!(bytes.get(length), Some(b'e' | b'E'))).then_some(length)
+}
+
+/// Calls `member` with each name and value of an object.
+pub(crate) fn members<'a>(object: &'a str, mut member: impl FnMut(&str, Value<'a>) -> Result<()>) -> Result<()> {
+    let mut scanner = Scanner::new(object);
+    loop {
+        let mut parser = Jiter::new(scanner.rest());
+        let name = if scanner.at == 0 { parser.next_object() } else { parser.next_key() };
+        let Some(name) = name.map_err(|error| scanner.refused(error))?.map(str::to_string) else { return Ok(()) };
+        scanner.at += parser.current_index();
+        member(&name, scanner.value()?)?;
+    }
+}
+
+pub(crate) fn elements<'a>(array: &'a str, mut element: impl FnMut(Value<'a>) -> Result<()>) -> Result<()> {
+    let mut scanner = Scanner::new(array);
+    loop {
+        let mut parser = Jiter::new(scanner.rest());
+        let next = if scanner.at == 0 { parser.next_array() } else { parser.array_step() };
+        if next.map_err(|error| scanner.refused(error))?.is_none() {
+            return Ok(());
+        }
+        scanner.at += parser.current_index();
+        element(scanner.value()?)?;
+    }
+}
+
+/// What a dotted path leads to within `json`, or null.
+pub(crate) fn at_path<'a>(json: &'a str, path: &str) -> Result<Value<'a>> {
+    let mut found = Value::Null;
+    if json.starts_with('{') {
+        members(json, |name, value| {
+            match (path.split_once('.'), value) {
+                _ if same_name(name, path) => found = value,
+                (Some((first, rest)), Value::Nested(inner)) if same_name(name, first) => found = at_path(inner, rest)?,
+                _ => {}
+            }
+            Ok(())
+        })?;
+    }
+    Ok(found)
+}
+
+/// `json` without the members at the dotted `paths`. A path goes through every element of an array.
+pub(crate) fn without(json: &str, paths: &[String]) -> Result<String> {
+    prune(json, paths, false)
+}
+
+/// A message for `_rejects`: as it came if nothing is excluded, and else without those fields, at any depth.
+pub(crate) fn scrubbed(raw: &[u8], excluded: &[String]) -> Option<Vec<u8>> {
+    if excluded.is_empty() {
+        return Some(raw.to_vec());
+    }
+    // This also bounds the depth of `prune`.
+    Jiter::new(raw).next_skip().ok()?;
+    let text = str::from_utf8(raw).ok().filter(|text| text.starts_with('{'))?;
+    Some(prune(text, excluded, true).ok()?.into_bytes())
+}
+
+fn prune(json: &str, paths: &[String], at_any_depth: bool) -> Result<String> {
+    let pruned = |value: &RawValue, paths: &[String]| {
+        Ok::<_, Error>(RawValue::from_string(prune(value.get(), paths, at_any_depth)?)?)
+    };
+    Ok(match json.as_bytes().first() {
+        _ if paths.is_empty() => json.to_string(),
+        Some(b'[') => {
+            let elements: Vec<&RawValue> = serde_json::from_str(json)?;
+            serde_json::to_string(
+                &elements.into_iter().map(|element| pruned(element, paths)).collect::<Result<Vec<_>>>()?,
+            )?
+        }
+        Some(b'{') => {
+            let mut kept = IndexMap::new();
+            for (name, value) in serde_json::from_str::<IndexMap<String, &RawValue>>(json)? {
+                if !paths.iter().any(|path| same_name(path, &name)) {
+                    let inside = paths
+                        .iter()
+                        .filter_map(|path| path.split_once('.').filter(|(first, _)| same_name(first, &name)));
+                    let inside = inside.map(|(_, rest)| rest.to_string());
+                    let paths: Vec<_> = inside.chain(paths.iter().filter(|_| at_any_depth).cloned()).collect();
+                    kept.insert(name, pruned(value, &paths)?);
+                }
+            }
+            serde_json::to_string(&kept)?
+        }
+        // JSON inside a string could hold an excluded field, and may be broken.
+        Some(b'"') if at_any_depth && json.contains("\\\"") => "null".to_string(),
+        _ => json.to_string(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_value(rng: &mut fastrand::Rng, depth: usize) -> String {
+        const SCALARS: [&str; 14] = [
+            "null",
+            "true",
+            "false",
+            "0",
+            "-7",
+            "12345678901234567890",
+            "1.50",
+            "2e-3",
+            "\"\"",
+            "\"plain\"",
+            "\"a long string, of {more} than 16 bytes\"",
+            "\"q\\\"\\\\\"",
+            "\"東京\"",
+            "\"\\ud83c\\udf89\\n\"",
+        ];
+        match rng.usize(..10) {
+            0 if depth > 0 => random_object(rng, depth - 1),
+            1 if depth > 0 => format!("[{}, {}]", random_value(rng, depth - 1), random_value(rng, depth - 1)),
+            _ => SCALARS[rng.usize(..SCALARS.len())].to_string(),
+        }
+    }
+
+    fn random_object(rng: &mut fastrand::Rng, depth: usize) -> String {
+        let mut members = Vec::new();
+        for name in ["id", "i", "a_name_longer_than_sixteen_bytes", "é\\t", ""] {
+            let space = if rng.usize(..8) == 0 { " " } else { "" };
+            if rng.usize(..6) > 0 {
+                members.push(format!("{space}\"{name}\":{space}{}{space}", random_value(rng, depth)));
+            }
+        }
+        format!("{{{}}}", members.join(","))
+    }
+
+    /// The learned path must accept, refuse and read exactly what a general parser does.
+    #[test]
+    fn fast_and_general_paths_agree() {
+        let mut rng = fastrand::Rng::with_seed(7);
+        let (mut shape, mut names) = (Shape::default(), Names::default());
+        for _ in 0..20_000 {
+            let mut text = random_object(&mut rng, 2);
+            let at = rng.usize(..text.len());
+            if rng.usize(..3) == 0 && text.as_bytes()[at].is_ascii() {
+                text.replace_range(at..=at, ["", "\"", "\\", ",", "}", "0", ".", "e", " ", "\t", ":"][rng.usize(..11)]);
+            }
+            let (mut scanner, mut cells) = (Scanner::new(&text), Vec::new());
+            let fast =
+                scanner.row(&mut shape, &mut names, &mut cells).and_then(|()| scanner.finish()).ok().and_then(|()| {
+                    let general = |value: &Value| match value {
+                        Value::Null => Some(serde_json::Value::Null),
+                        Value::Text(_) | Value::Escaped(_) => Some(value.text().ok()?.into()),
+                        _ => serde_json::from_str(&value.text().ok()?).ok(),
+                    };
+                    cells.iter().map(|(name, value)| Some((names.name(*name).to_string(), general(value)?))).collect()
+                });
+            assert_eq!(fast, serde_json::from_str::<serde_json::Map<_, _>>(&text).ok(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! A chunk's bytes as text, and the way back from a bad record to its line and its bytes.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::ops::Range;
+
+use tidewell_model::{Error, Result};
+
+use crate::rows::{Message, Output};
+
+/// Gives a record's bytes without the named columns.
+pub(super) type Scrub<'a> = &'a dyn Fn(&[u8], &[String]) -> Option<Vec<u8>>;
+
+pub(super) struct Text<'a> {
+    bytes: &'a [u8],
+    /// Has a stand-in for each byte that is not UTF-8, so that offsets hold for both.
+    text: Cow<'a, str>,
+    /// An offset and its line. Counting on from here keeps a file of bad rows from being quadratic.
+    counted: Cell<(usize, u64)>,
+    first_line: u64,
+}
+
+impl<'a> Text<'a> {
+    pub fn new(bytes: &'a [u8], first_line: u64) -> Self {
+        let patched = || {
+            let parts = bytes.utf8_chunks().flat_map(|part| [part.valid(), &"????"[..part.invalid().len()]]);
+            Cow::Owned(parts.collect())
+        };
+        let text = simdutf8::basic::from_utf8(bytes).map_or_else(|_| patched(), Cow::Borrowed);
+        Self { bytes, text, counted: Cell::new((0, first_line)), first_line }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    pub fn place(&self, offset: usize) -> String {
+        let (from, line) = Some(self.counted.get()).filter(|(from, _)| *from <= offset).unwrap_or((0, self.first_line));
+        let line = line + memchr::memchr_iter(b'\n', &self.bytes[from..offset]).count() as u64;
+        self.counted.set((offset, line));
+        format!("line {line}")
+    }
+
+    /// Reads the record at `record` as one message.
+    #[inline]
+    pub fn message(
+        &self,
+        record: Range<usize>,
+        scrub: Scrub,
+        output: &mut Output,
+        read: impl FnOnce(&mut Output) -> Result<()>,
+    ) -> Result<()> {
+        let raw = &self.bytes[record.clone()];
+        let message = Message { place: &|| self.place(record.start), raw: &|excluded| scrub(raw, excluded) };
+        output.message(&message, |output| match &self.text {
+            Cow::Owned(_) if str::from_utf8(raw).is_err() => Err(Error::new("the text is not UTF-8")
+                .hint("Name the file's encoding on the source, as in `encoding = \"windows-1252\"`.")),
+            _ => read(output),
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! The narrowest type that holds a value unchanged.
+
+use tidewell_model::ColumnType;
+
+use super::{Value, time};
+
+#[inline]
+pub(super) fn infer(value: &Value) -> ColumnType {
+    match *value {
+        Value::Bool(_) => ColumnType::Bool,
+        Value::Number(text) => number(text, false),
+        Value::Nested(_) => ColumnType::Json,
+        Value::Field(text) => field(text),
+        _ => ColumnType::String,
+    }
+}
+
+fn field(text: &str) -> ColumnType {
+    match text.as_bytes() {
+        // A zero in front, as in a postcode, is part of the value.
+        [b'0', b'0'..=b'9', ..] | [b'-', b'0', b'0'..=b'9', ..] | [b'-', b'0'] => ColumnType::String,
+        _ if time::iso_date(text).is_some_and(|(_, rest)| rest.is_empty()) => ColumnType::Date,
+        [b'0'..=b'9', ..] | [b'-', b'0'..=b'9', ..] => number(text, true),
+        _ if text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false") => ColumnType::Bool,
+        _ => ColumnType::String,
+    }
+}
+
+/// In CSV a number's spelling may matter, as in version `1.10`, so its scale is kept.
+#[inline]
+fn number(text: &str, keep_scale: bool) -> ColumnType {
+    const FLOAT_DIGITS: usize = ColumnType::FLOAT_DIGITS as usize;
+    let digits_in = |bytes: &[u8]| bytes.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let unsigned = text.strip_prefix('-').unwrap_or(text).as_bytes();
+    let whole = digits_in(unsigned);
+    match &unsigned[whole..] {
+        [] if whole <= FLOAT_DIGITS => ColumnType::Int53,
+        [] => match text.parse::<i64>() {
+            Ok(number) if number.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS => ColumnType::Int53,
+            Ok(_) => ColumnType::Int64,
+            Err(_) if whole <= ColumnType::DECIMAL_DIGITS_MAX.into() => {
+                ColumnType::Decimal(ColumnType::DECIMAL_DIGITS_MAX, 0)
+            }
+            Err(_) => ColumnType::String,
+        },
+        [b'.', fraction @ ..]
+            if (1..=FLOAT_DIGITS.saturating_sub(whole)).contains(&fraction.len())
+                && digits_in(fraction) == fraction.len() =>
+        {
+            if keep_scale {
+                ColumnType::Decimal(ColumnType::FLOAT_DIGITS, fraction.len() as u8)
+            } else {
+                ColumnType::Float64
+            }
+        }
+        // `12E3` is as likely a code as a number.
+        [b'e' | b'E', b'0'..=b'9', ..] | [b'.'] if keep_scale => ColumnType::String,
+        _ if survives_a_float(text) => ColumnType::Float64,
+        _ => ColumnType::String,
+    }
+}
+
+/// Whether the nearest float, printed as briefly as it can be, has the same digits.
+fn survives_a_float(text: &str) -> bool {
+    fn significant(text: &str) -> String {
+        let mantissa = text.split(['e', 'E']).next().unwrap_or(text);
+        mantissa.replace(['-', '.'], "").trim_matches('0').to_string()
+    }
+    text.parse::<f64>().is_ok_and(|float| significant(&format!("{float:e}")) == significant(text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ColumnType::*;
+    use super::*;
+
+    #[test]
+    fn inference_never_changes_a_value() {
+        for (text, kind) in [
+            ("02134", String),
+            ("+15550100", String),
+            ("12E3", String),
+            ("1.2.3", String),
+            ("1.10", Decimal(15, 2)),
+            ("-42", Int53),
+            ("9007199254740993", Int64),
+            ("18446744073709551615", Decimal(38, 0)),
+            ("0.30000000000000004", Float64),
+            ("0.1234567890123456789", String),
+            ("1.5e999", String),
+            ("2026-01-02", Date),
+            ("TRUE", Bool),
+        ] {
+            assert_eq!(infer(&Value::Field(text)), kind, "{text}");
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! From values to Arrow arrays. Every format and connector builds its rows here, so types mean one thing everywhere.
+
+mod column;
+mod columns;
+mod describe;
+mod from_arrow;
+mod infer;
+mod number;
+mod output;
+mod reading;
+mod table;
+mod time;
+mod value;
+
+pub use describe::{Description, Wire, sql_server_type};
+pub use from_arrow::ArrowRows;
+pub(crate) use from_arrow::row_json;
+pub(crate) use number::{hex_digits, parse_integer};
+pub use output::{Change, Message, Output};
+pub(crate) use table::Syntax;
+pub use time::{Unit, parse_instant};
+pub use value::{Cell, NameId, Names, Value};

@@ -1,0 +1,327 @@
+//! Collects what a chunk's messages say: rows for each table, rejects, and how far the source has come.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tidewell_model::record::Floor;
+use tidewell_model::{Error, Fault, Op, Position, Reject, Result, position};
+
+use super::reading::Pass;
+use super::table::TableBuilder;
+use super::{Cell, Description, Names, Syntax};
+use crate::{Catalog, Decoded, OnError, Order, Sample, SourceSpec};
+
+/// One message in so many is a sample, after the first so many of a chunk, which all are.
+const SAMPLE_EVERY: u64 = 64;
+
+/// A database change, as a format or connector reports it.
+#[derive(Clone, Copy)]
+pub struct Change<'a> {
+    /// The table's full name, where the source has more than one.
+    pub upstream: Option<&'a str>,
+    /// The key's columns, where the source knows them.
+    pub key: Option<&'a [String]>,
+    pub description: Option<&'a Arc<Description>>,
+    pub op: Op,
+    /// Commit time, in UTC microseconds.
+    pub time: Option<i64>,
+    /// The generation and the log's position. Empty when the change has none.
+    pub position: &'a [u8],
+    /// The new row, or for a delete the old one.
+    pub row: &'a [Cell<'a>],
+    /// An update's old row, if it is known.
+    pub before: &'a [Cell<'a>],
+    /// Whether the message before, if it has this position too, is another row rather than this one again.
+    pub continues_run: bool,
+    /// This is the last row of a snapshot of the table, which supersedes all that came before it.
+    pub ends_snapshot: bool,
+}
+
+impl<'a> Change<'a> {
+    pub fn new(op: Op, position: &'a [u8], row: &'a [Cell<'a>]) -> Self {
+        let (upstream, key, description, time) = Default::default();
+        Self {
+            upstream,
+            key,
+            description,
+            op,
+            time,
+            position,
+            row,
+            before: &[],
+            continues_run: false,
+            ends_snapshot: false,
+        }
+    }
+}
+
+/// How to report a message that turns out to be bad. Neither is called for a good one.
+pub struct Message<'a> {
+    /// Where it is in its partition, such as `line 812`.
+    pub place: &'a dyn Fn() -> String,
+    /// Its bytes without the named columns, or `None` if those can't be picked out.
+    pub raw: &'a dyn Fn(&[String]) -> Option<Vec<u8>>,
+}
+
+pub struct Output {
+    pub(crate) catalog: Arc<Catalog>,
+    pub names: Names,
+    tables: Vec<TableBuilder>,
+    /// Which of `tables` take each source table's rows, and the last answer.
+    routes: foldhash::HashMap<String, Range<usize>>,
+    last_route: (String, Option<Range<usize>>),
+    pass: Pass,
+    partition: String,
+    arrival: u64,
+    /// The tables that the current message did not fit, and why.
+    failures: Vec<(usize, Error)>,
+    last_sample: Option<Sample>,
+    pub(crate) decoded: Decoded,
+}
+
+impl Output {
+    pub(crate) fn new(catalog: Arc<Catalog>) -> Self {
+        let (names, tables, routes, last_route, pass, partition, failures, decoded) = Default::default();
+        Self {
+            catalog,
+            names,
+            tables,
+            routes,
+            last_route,
+            pass,
+            partition,
+            arrival: 0,
+            failures,
+            last_sample: None,
+            decoded,
+        }
+    }
+
+    pub fn spec(&self) -> &SourceSpec {
+        &self.catalog.spec
+    }
+
+    pub(crate) fn set_syntax(&mut self, syntax: Syntax) {
+        self.pass.syntax = syntax;
+    }
+
+    /// Runs `emit` over a chunk until a pass has needed no wider type and no guess.
+    pub(crate) fn collect(
+        &mut self,
+        partition: &str,
+        arrival: u64,
+        mut emit: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<Decoded> {
+        if self.partition != partition {
+            partition.clone_into(&mut self.partition);
+            self.tables.iter_mut().for_each(TableBuilder::forget_spellings);
+        }
+        self.arrival = arrival;
+        self.pass = Pass::default();
+        loop {
+            (self.decoded, self.last_sample) = Default::default();
+            self.tables.iter_mut().filter(|table| table.len() > 0).for_each(|table| table.truncate(0));
+            emit(self)?;
+            if !std::mem::take(&mut self.pass.stale) {
+                return self.finish();
+            }
+            self.pass.repeated = true;
+        }
+    }
+
+    fn finish(&mut self) -> Result<Decoded> {
+        let mut decoded = std::mem::take(&mut self.decoded);
+        decoded.samples.extend(self.last_sample.take());
+        for table in self.tables.iter_mut().filter(|table| table.len() > 0) {
+            let runs = std::mem::take(&mut table.rows.runs);
+            if !runs.is_empty() {
+                decoded.runs.rows.push((decoded.batches.len(), runs));
+            }
+            let batch = table
+                .finish(&self.catalog)
+                .map_err(|error| error.within(format!("could not read {}", self.partition)))?;
+            if self.catalog.spec.order == Order::Event {
+                let rows = (0..batch.len()).filter(|row| is_sampled(*row as u64) || row + 1 == batch.len());
+                decoded.samples.extend(rows.map(|row| Sample {
+                    time: Some(batch.times.value(row)),
+                    message: row as u64,
+                    position: batch.position(row)[..position::MICROS_BYTES].into(),
+                }));
+            }
+            decoded.batches.push((table.name.clone(), batch));
+        }
+        Ok(decoded)
+    }
+
+    /// Runs `read` for one message. What goes wrong in it follows the source's `on_error`.
+    #[inline]
+    pub fn message(&mut self, message: &Message, read: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let result = read(self);
+        self.decoded.messages += 1;
+        if result.is_ok() && self.failures.is_empty() { Ok(()) } else { self.refuse(message, result.err()) }
+    }
+
+    #[cold]
+    fn refuse(&mut self, message: &Message, unreadable: Option<Error>) -> Result<()> {
+        let spec = &self.catalog.spec;
+        let only_table = match spec.tables.as_slice() {
+            [only] if !only.is_pattern() => Some(only.name.clone()),
+            _ => None,
+        };
+        let failures = std::mem::take(&mut self.failures)
+            .into_iter()
+            .map(|(table, error)| (Some(self.tables[table].name.clone()), error));
+        for (table, error) in failures.chain(unreadable.map(|error| (only_table, error))) {
+            let place = format!("{}, {}", self.partition, (message.place)());
+            if error.fault() == Fault::Usage {
+                return Err(error.within(format!("could not read {place}")));
+            }
+            if spec.on_error == OnError::Stop && !self.pass.stale {
+                return Err(error.within(format!("could not read {place}")).hint(format!(
+                    "Fix the input, or set `on_error = \"reject\"` under [sources.{}] to keep such rows in _rejects.",
+                    spec.name
+                )));
+            }
+            let raw = (message.raw)(&self.excluded());
+            self.decoded.rejects.push(Reject { source: spec.name.clone(), table, place, reason: error.reason(), raw });
+        }
+        Ok(())
+    }
+
+    /// The columns that any of the source's tables excludes.
+    pub(crate) fn excluded(&self) -> Vec<String> {
+        self.catalog.spec.tables.iter().flat_map(|table| table.exclude.clone()).collect()
+    }
+
+    /// Counts a message that holds no row.
+    pub fn skip(&mut self) {
+        self.decoded.skipped += 1;
+    }
+
+    /// Says that the partition has come as far as the transaction that starts at `position`.
+    #[inline]
+    pub fn reached(&mut self, time: Option<i64>, position: &[u8]) {
+        let message = self.decoded.messages;
+        let sample = self.last_sample.get_or_insert_with(|| Sample { time, message, position: Position::default() });
+        (sample.time, sample.message) = (time, message);
+        position.clone_into(&mut sample.position.0);
+        if self.decoded.samples.last().is_none_or(|last| is_sampled(message) || message >= last.message + SAMPLE_EVERY)
+        {
+            self.decoded.samples.extend(self.last_sample.take());
+        }
+    }
+
+    /// Says that the next change does not continue the run of the one before.
+    pub fn break_run(&mut self) {
+        self.decoded.runs.count += 1;
+        self.decoded.runs.last.0.clear();
+    }
+
+    /// Whether any table takes the rows of `upstream`.
+    pub fn wants(&mut self, upstream: Option<&str>) -> bool {
+        !self.route(upstream).is_empty()
+    }
+
+    #[inline]
+    fn route(&mut self, upstream: Option<&str>) -> Range<usize> {
+        let name = upstream.unwrap_or_default();
+        if let (last, Some(route)) = &self.last_route
+            && last == name
+        {
+            return route.clone();
+        }
+        let route = self.routes.get(name).cloned().unwrap_or_else(|| {
+            let start = self.tables.len();
+            let builder = |(name, spec)| TableBuilder::new(name, spec, upstream, &self.catalog);
+            self.tables.extend(self.catalog.route(upstream).into_iter().map(builder));
+            self.routes.insert(name.to_string(), start..self.tables.len());
+            start..self.tables.len()
+        });
+        name.clone_into(&mut self.last_route.0);
+        self.last_route.1.insert(route).clone()
+    }
+
+    /// A position for the current message under `order = "arrival"`.
+    fn arrival(&self) -> [u8; position::MICROS_BYTES + 1] {
+        let mut bytes = [0; _];
+        bytes[..position::MICROS_BYTES]
+            .copy_from_slice(&position::ordered((self.arrival + self.decoded.messages) as i64));
+        bytes
+    }
+
+    /// Runs `add` on a table's builder, and leaves no trace of a row that fails.
+    #[inline]
+    fn add(&mut self, index: usize, add: impl FnOnce(&mut TableBuilder, &Names, &mut Pass) -> Result<()>) -> bool {
+        let table = &mut self.tables[index];
+        let rows = table.len();
+        let ready = if rows == 0 { table.begin(&self.catalog, &mut self.pass) } else { Ok(()) };
+        let Err(error) = ready.and_then(|()| add(table, &self.names, &mut self.pass)) else { return true };
+        table.truncate(rows);
+        self.pass.nanos = 0;
+        self.failures.push((index, error));
+        false
+    }
+
+    #[inline]
+    pub fn change(&mut self, change: &Change) -> Result<()> {
+        let route = self.route(change.upstream);
+        if route.is_empty() {
+            self.skip();
+            return Ok(());
+        }
+        let (by_arrival, arrival) = (self.catalog.spec.order == Order::Arrival, self.arrival());
+        let position = if by_arrival { &arrival } else { change.position };
+        if position.is_empty() {
+            return Err(Error::new("the change has no position in its database's log")
+                .hint("If messages come in the order that they happened, set `order = \"arrival\"` on the source."));
+        }
+        let runs = &mut self.decoded.runs;
+        if !change.continues_run || *runs.last != *position {
+            if runs.count == 0 && change.continues_run {
+                runs.first = Some(position.into());
+            }
+            runs.count += 1;
+            runs.last.0.clear();
+            if change.continues_run || change.op == Op::Read {
+                runs.last.0.extend_from_slice(position);
+            }
+        }
+        for index in route {
+            let added = self.add(index, |table, names, pass| {
+                change.key.map_or(Ok(()), |key| table.offer_key(key, pass))?;
+                table.describe(change.description, pass)?;
+                table.change(change, position, names, pass)
+            });
+            let table = &mut self.tables[index];
+            if !added {
+                continue;
+            }
+            if !table.has_key() && !by_arrival {
+                let rows = table.len();
+                table.rows.runs.resize(rows, self.decoded.runs.count);
+            }
+            if change.op == Op::Truncate || change.ends_snapshot && !by_arrival {
+                let position = Position([position, &[change.op.rank()]].concat());
+                self.decoded.floors.push((table.name.clone(), Floor { position, time: change.time, commit: None }));
+            }
+        }
+        Ok(())
+    }
+
+    /// An app event or a plain row, for every table of the source.
+    #[inline]
+    pub fn event(&mut self, cells: &[Cell], description: Option<&Arc<Description>>) {
+        let arrival = self.arrival();
+        let position = if self.catalog.spec.order == Order::Arrival { &arrival[..] } else { &[] };
+        for index in self.route(None) {
+            self.add(index, |table, names, pass| {
+                table.describe(description, pass)?;
+                table.event(cells, position, names, pass)
+            });
+        }
+    }
+}
+
+fn is_sampled(message: u64) -> bool {
+    message < SAMPLE_EVERY || message.is_multiple_of(SAMPLE_EVERY)
+}

@@ -1,0 +1,329 @@
+//! Builds one table's batch from a chunk's changes or events.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BinaryArray, Int64Array, NullBufferBuilder, StringArray, StructArray};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
+use tidewell_model::{
+    BEFORE, ChangeBatch, Column, ColumnType, Error, Op, Origin, Result, Schema, digests, nanos_column, position,
+    same_name,
+};
+
+use super::columns::Columns;
+use super::reading::Pass;
+use super::{Cell, Change, Description, Names, Value};
+use crate::catalog::column_name;
+use crate::{Catalog, Order, TableSpec};
+
+/// The conventions of the text that values come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Syntax {
+    /// Values come with their types.
+    #[default]
+    Typed,
+    Json,
+    /// Kafka Connect's JSON, which Debezium writes.
+    Connect,
+    /// Semicolons between fields suggest commas within numbers.
+    Csv {
+        semicolons: bool,
+    },
+}
+
+pub(super) struct TableBuilder {
+    pub name: String,
+    pub spec: Arc<TableSpec>,
+    upstream: Option<String>,
+    /// The catalog's schema when this builder last caught up with it, and the schema of its own rows.
+    known: Arc<Schema>,
+    own: Option<Arc<Schema>>,
+    key: Option<Vec<String>>,
+    time: Option<String>,
+    id: Option<String>,
+    /// The columns that every row must have: first the key's, then the time and the id.
+    required: Vec<usize>,
+    description: Option<Arc<Description>>,
+    columns: Columns,
+    before: Option<Columns>,
+    pub rows: Rows,
+}
+
+/// What each row has besides its columns.
+#[derive(Default)]
+pub(super) struct Rows {
+    ops: Vec<u8>,
+    times: Vec<Option<i64>>,
+    position_ends: Vec<usize>,
+    positions: Vec<u8>,
+    has_before: Vec<usize>,
+    omitted: Vec<(usize, String)>,
+    pub runs: Vec<u32>,
+}
+
+impl TableBuilder {
+    pub fn new(name: String, spec: Arc<TableSpec>, upstream: Option<&str>, catalog: &Catalog) -> Self {
+        let columns = || Columns::new(spec.clone(), catalog.spec.format, catalog.spec.spelling);
+        let (time, id) = catalog.spec.event_columns(&spec);
+        Self {
+            name,
+            upstream: upstream.map(str::to_string),
+            known: Arc::default(),
+            own: None,
+            key: None,
+            time,
+            id,
+            required: Vec::new(),
+            description: None,
+            columns: columns(),
+            before: spec.keep_before.then(columns),
+            rows: Rows::default(),
+            spec,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.ops.len()
+    }
+
+    /// Catches up with what other decoders have learned of the table.
+    pub fn begin(&mut self, catalog: &Catalog, pass: &mut Pass) -> Result<()> {
+        let known = catalog.schema(&self.name, &self.spec);
+        if Arc::ptr_eq(&known, &self.known) {
+            return Ok(());
+        }
+        for column in &known.columns {
+            match (&column.kind, &mut self.before) {
+                (ColumnType::Struct(fields), Some(before)) if column.name == BEFORE => {
+                    fields.iter().try_for_each(|field| before.ensure(field, pass).map(drop))?;
+                }
+                _ if column.name == BEFORE => {}
+                (_, Some(before)) if column.origin == Origin::Declared => {
+                    before.ensure(column, pass).and_then(|_| self.columns.ensure(column, pass))?;
+                }
+                _ => _ = self.columns.ensure(column, pass)?,
+            }
+        }
+        (self.known, self.own) = (known, None);
+        self.set_key(self.key.clone().or_else(|| self.known.key.clone()), pass)
+    }
+
+    pub fn forget_spellings(&mut self) {
+        self.columns.forget_spellings();
+    }
+
+    pub fn has_key(&self) -> bool {
+        self.key.as_ref().is_some_and(|key| !key.is_empty())
+    }
+
+    /// Takes the source's word for the key, unless the config has one.
+    pub fn offer_key(&mut self, key: &[String], pass: &mut Pass) -> Result<()> {
+        let is_known = || self.key.as_ref().is_some_and(|known| known.iter().eq(key));
+        if self.spec.key.is_some() || is_known() {
+            return Ok(());
+        }
+        let offered = Some(key.iter().map(|name| column_name(name)).collect());
+        let joined = Schema { key: self.key.clone(), ..Schema::default() }
+            .join(&Schema { key: offered, ..Schema::default() })?;
+        self.set_key(joined.key, pass)
+    }
+
+    fn set_key(&mut self, key: Option<Vec<String>>, pass: &mut Pass) -> Result<()> {
+        if let Some(excluded) = key.iter().flatten().find(|name| self.spec.excludes(name)) {
+            return Err(Error::new(format!("column {excluded:?} is part of the key, so it can't be excluded")));
+        }
+        let names = key.iter().flatten().chain(&self.time).chain(&self.id);
+        let column =
+            |name: &String| self.columns.ensure(&Column::new(name, ColumnType::Unknown, Origin::Inferred), pass);
+        self.required = names.map(column).collect::<Result<_>>()?;
+        self.columns.changed |= self.key != key;
+        self.key = key;
+        Ok(())
+    }
+
+    pub fn describe(&mut self, description: Option<&Arc<Description>>, pass: &mut Pass) -> Result<()> {
+        if description.map(Arc::as_ptr) != self.description.as_ref().map(Arc::as_ptr) {
+            self.description = None;
+            for columns in std::iter::once(&mut self.columns).chain(&mut self.before) {
+                columns.describe(description.map(|description| &**description), pass)?;
+            }
+            self.description = description.cloned();
+        }
+        Ok(())
+    }
+
+    /// Adds a change at `position`, to which the operation's rank is added. After an error, cut the builder back.
+    #[inline]
+    pub fn change(&mut self, change: &Change, position: &[u8], names: &Names, pass: &mut Pass) -> Result<()> {
+        let Change { op, time, row, before, .. } = *change;
+        if op != Op::Truncate && self.key.is_none() {
+            self.set_key(Some(Vec::new()), pass)?;
+        }
+        self.push(op, time, position, row, names, pass)?;
+        if op != Op::Update || before.is_empty() {
+            return Ok(());
+        }
+        let last = self.len() - 1;
+        if self.key_differs(row, before) {
+            self.truncate(last);
+            self.push(Op::Delete, time, position, before, names, pass)?;
+            return self.push(Op::Insert, time, position, row, names, pass);
+        }
+        if let Some(columns) = &mut self.before {
+            self.rows.has_before.push(last);
+            columns.push(last, before, names, pass)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn key_differs(&self, row: &[Cell], before: &[Cell]) -> bool {
+        let value = |cells: &'_ [Cell<'_>], column| {
+            cells.iter().position(|(name, _)| self.columns.column_of(*name) == Some(column))
+        };
+        self.required.iter().any(|column| match (value(row, *column), value(before, *column)) {
+            (Some(new), Some(old)) => {
+                !matches!(before[old].1, Value::Null | Value::Omitted) && before[old].1 != row[new].1
+            }
+            _ => false,
+        })
+    }
+
+    /// Adds an app event. Under `order = "arrival"`, `position` says when it came.
+    #[inline]
+    pub fn event(&mut self, cells: &[Cell], position: &[u8], names: &Names, pass: &mut Pass) -> Result<()> {
+        if self.key.is_none() {
+            self.set_key(Some(Vec::new()), pass)?;
+        }
+        let is_cloud_event = || cells.iter().any(|(name, _)| names.name(*name) == "specversion");
+        if self.time.is_some() && self.spec.time.is_none() && !is_cloud_event() {
+            return Err(Error::usage("nothing says in what order these rows happened").hint(format!(
+                "Set `time = \"COLUMN\"` under [tables.{}], or `order = \"arrival\"` on the source.",
+                self.spec.name
+            )));
+        }
+        self.push(Op::Insert, None, position, cells, names, pass)
+    }
+
+    #[inline]
+    fn push(
+        &mut self,
+        op: Op,
+        time: Option<i64>,
+        position: &[u8],
+        cells: &[Cell],
+        names: &Names,
+        pass: &mut Pass,
+    ) -> Result<()> {
+        let row = self.len();
+        self.columns.push(row, cells, names, pass)?;
+        if let Some(missing) = self.required.iter().find(|column| !self.columns.has_value(**column, row))
+            && op != Op::Truncate
+            && !pass.stale
+        {
+            return Err(self.missing(*missing, cells.is_empty()));
+        }
+        if cells.iter().any(|(_, value)| matches!(value, Value::Omitted)) {
+            let omitted = cells.iter().filter(|(_, value)| matches!(value, Value::Omitted));
+            let columns = omitted.filter_map(|(name, _)| self.columns.column_of(*name));
+            self.rows.omitted.push((row, columns.flat_map(|column| [self.columns.name(column), "\0"]).collect()));
+        }
+        self.rows.ops.push(op as u8);
+        self.rows.times.push(time);
+        if !position.is_empty() {
+            self.rows.positions.extend_from_slice(position);
+            self.rows.positions.push(op.rank());
+            self.rows.position_ends.push(self.rows.positions.len());
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn missing(&self, column: usize, row_is_empty: bool) -> Error {
+        if row_is_empty {
+            return Error::new("the change has no row and no key, so nothing says which row it is about")
+                .hint("In PostgreSQL, give the table a primary key or set REPLICA IDENTITY FULL.");
+        }
+        let name = self.columns.name(column);
+        let is = |setting: &Option<String>| setting.as_ref().is_some_and(|setting| same_name(setting, name));
+        let setting = if is(&self.time) {
+            "time"
+        } else if is(&self.id) {
+            "id"
+        } else {
+            "key"
+        };
+        Error::new(format!("column {name:?} is missing or null")).hint(format!("It is the table's `{setting}`."))
+    }
+
+    pub fn truncate(&mut self, rows: usize) {
+        let Rows { ops, times, position_ends, positions, has_before, omitted, runs } = &mut self.rows;
+        ops.truncate(rows);
+        times.truncate(rows);
+        runs.truncate(rows);
+        position_ends.truncate(rows);
+        positions.truncate(position_ends.last().copied().unwrap_or(0));
+        has_before.truncate(has_before.partition_point(|row| *row < rows));
+        omitted.truncate(omitted.partition_point(|(row, _)| *row < rows));
+        std::iter::once(&mut self.columns).chain(&mut self.before).for_each(|columns| columns.truncate(rows));
+    }
+
+    pub fn finish(&mut self, catalog: &Catalog) -> Result<ChangeBatch> {
+        let count = self.len();
+        let Rows { ops, times, position_ends, positions, has_before, omitted, .. } = std::mem::take(&mut self.rows);
+        let mut arrays = self.columns.finish(count)?;
+        let before = self.finish_before(count, &has_before)?;
+        if std::mem::take(&mut self.columns.changed) || self.own.is_none() || self.before.is_some() {
+            let mut columns = self.columns.columns();
+            columns.extend(before.as_ref().map(|(column, _)| column.clone()));
+            let own =
+                Schema { upstream: self.upstream.clone(), key: self.key.clone(), columns, ..(*self.known).clone() };
+            self.own = Some(if own == *self.known { self.known.clone() } else { Arc::new(own) });
+        }
+        let schema = self.own.clone().unwrap_or_default();
+        arrays.extend(before.map(|(_, array)| array));
+
+        let column = |name: &Option<String>| Some(&arrays[schema.find(name.as_ref()?)?]);
+        let times = match column(&self.time) {
+            Some(times) => Int64Array::from(position::micros(times)?),
+            None => Int64Array::from(times),
+        };
+        let offsets =
+            OffsetBuffer::new(std::iter::once(0).chain(position_ends.iter().map(|end| *end as i32)).collect());
+        let given = BinaryArray::try_new(offsets, positions.into(), None)?;
+        let positions = match (catalog.spec.order, column(&self.id)) {
+            (Order::Event, Some(_)) => None,
+            (Order::Event, None) => {
+                let digests = digests(&schema.columns, &arrays, count)?;
+                let ids: ArrayRef =
+                    Arc::new(BinaryArray::from_iter_values(digests.iter().map(|digest| digest.to_be_bytes())));
+                Some(position::of_events(times.values(), column(&self.time.as_deref().map(nanos_column)), &ids)?)
+            }
+            (Order::Arrival, Some(ids)) => {
+                let arrivals: Vec<_> = given.iter().flatten().map(position::event_micros).collect();
+                Some(position::of_events(&arrivals, None, ids)?)
+            }
+            _ => Some(given),
+        };
+        let mut batch = ChangeBatch::new(schema.clone(), arrays, ops.into(), times, positions)?;
+        if !omitted.is_empty() {
+            let mut names = vec![None; count];
+            omitted.into_iter().for_each(|(row, columns)| names[row] = Some(columns));
+            batch.omitted = Some(StringArray::from(names));
+        }
+        batch.conform(&catalog.widen(&self.name, &schema)?)
+    }
+
+    fn finish_before(&mut self, count: usize, has_before: &[usize]) -> Result<Option<(Column, ArrayRef)>> {
+        let Some(before) = &mut self.before else { return Ok(None) };
+        let typed = before.columns().into_iter().zip(before.finish(count)?);
+        let (fields, arrays): (Vec<_>, Vec<_>) = typed.filter(|(column, _)| column.kind != ColumnType::Unknown).unzip();
+        if fields.is_empty() {
+            return Ok(None);
+        }
+        let mut present = NullBufferBuilder::new(count);
+        (0..count).for_each(|row| present.append(has_before.binary_search(&row).is_ok()));
+        let nulls: Option<NullBuffer> = present.finish();
+        let array = StructArray::try_new(fields.iter().map(Column::field).collect(), arrays, nulls)?;
+        Ok(Some((Column::new(BEFORE, ColumnType::Struct(fields), Origin::Described), Arc::new(array))))
+    }
+}

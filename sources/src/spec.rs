@@ -1,0 +1,197 @@
+//! What the config says about reading a source and its tables, once checked.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use glob::{MatchOptions, Pattern};
+use serde::Deserialize;
+use tidewell_model::{ColumnType, same_name};
+
+use crate::rows::Unit;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    Debezium,
+    SqlserverCdc,
+    SqlserverCes,
+    #[default]
+    Json,
+    Csv,
+    Parquet,
+}
+
+impl Format {
+    /// Whether messages are database changes, as opposed to app events or plain rows.
+    pub fn is_changes(self) -> bool {
+        matches!(self, Self::Debezium | Self::SqlserverCdc | Self::SqlserverCes)
+    }
+
+    /// Whether each message says which table it belongs to.
+    pub fn names_tables(self) -> bool {
+        matches!(self, Self::Debezium | Self::SqlserverCes)
+    }
+
+    pub fn name(self) -> &'static str {
+        ["debezium", "sqlserver-cdc", "sqlserver-ces", "json", "csv", "parquet"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnError {
+    #[default]
+    Stop,
+    Reject,
+}
+
+/// What orders a source's rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// A position in the database's log.
+    Log,
+    /// Each event's time and id.
+    #[default]
+    Event,
+    Arrival,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DateOrder {
+    DayFirst,
+    MonthFirst,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum DecimalMark {
+    #[serde(rename = ".")]
+    Point,
+    #[serde(rename = ",")]
+    Comma,
+}
+
+/// How Debezium writes decimals, when no schema block says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decimals {
+    Base64,
+    Text,
+}
+
+/// Choices that values can leave open. What is unset is learned from the values that settle it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spelling {
+    pub date_order: Option<DateOrder>,
+    pub decimal_mark: Option<DecimalMark>,
+    pub decimals: Option<Decimals>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SourceSpec {
+    pub name: String,
+    pub format: Format,
+    pub order: Order,
+    pub on_error: OnError,
+    pub spelling: Spelling,
+    /// What a CSV file writes for null, besides an empty field.
+    pub null: Option<String>,
+    pub tables: Vec<Arc<TableSpec>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TableSpec {
+    pub name: String,
+    pub from: Option<String>,
+    pub key: Option<Vec<String>>,
+    pub id: Option<String>,
+    pub time: Option<String>,
+    pub retry_window: Option<Duration>,
+    pub keep_before: bool,
+    pub columns: Vec<(String, Declared)>,
+    pub exclude: Vec<String>,
+    /// An event deletes its key when each of these columns has one of its values.
+    pub delete_when: Vec<(String, Vec<String>)>,
+}
+
+impl TableSpec {
+    /// Whether the entry stands for many tables, each under its own name.
+    pub fn is_pattern(&self) -> bool {
+        self.from.as_ref().is_some_and(|from| from.contains('*'))
+    }
+
+    /// Whether `from` matches `upstream`, or its last parts: `Orders` and `dbo.*` both match `Shop.dbo.Orders`.
+    pub fn takes(&self, upstream: &str) -> bool {
+        let Some(from) = &self.from else { return true };
+        let pattern = from.split('*').map(Pattern::escape).collect::<Vec<_>>().join("*");
+        let options = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
+        let mut tails =
+            std::iter::once(upstream).chain(upstream.match_indices('.').map(|(dot, _)| &upstream[dot + 1..]));
+        Pattern::new(&pattern).is_ok_and(|pattern| tails.any(|tail| pattern.matches_with(tail, options)))
+    }
+
+    pub fn excludes(&self, column: &str) -> bool {
+        self.exclude.iter().any(|excluded| same_name(excluded, column))
+    }
+
+    pub fn declared(&self, column: &str) -> Option<&Declared> {
+        self.columns.iter().find(|(name, _)| same_name(name, column)).map(|(_, declared)| declared)
+    }
+}
+
+/// A type as the config spells it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Declared {
+    pub kind: ColumnType,
+    /// What a bare number counts.
+    pub unit: Option<Unit>,
+}
+
+impl FromStr for Declared {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        use ColumnType::*;
+        let spelled = text.to_lowercase().replace(' ', "");
+        if let Some(element) = spelled.strip_prefix("array<").and_then(|rest| rest.strip_suffix('>')) {
+            let Self { kind, unit } = element.parse()?;
+            return Ok(Self { kind: Array(Box::new(kind)), unit });
+        }
+        let (name, arguments) = match spelled.strip_suffix(')').and_then(|rest| rest.split_once('(')) {
+            Some((name, arguments)) => (name, Some(arguments)),
+            None => (spelled.as_str(), None),
+        };
+        let plain = [Bool, Int8, Int16, Int32, Int64, Float32, Float64, String, Binary, Date, Uuid, Json];
+        let named = plain.into_iter().chain([Time, Timestamp, TimestampTz]).find(|kind| kind.to_string() == name);
+        match (named, arguments) {
+            (Some(kind), None) => Ok(Self { kind, unit: None }),
+            (Some(kind @ (Time | Timestamp | TimestampTz)), Some(unit)) => match Unit::named(unit) {
+                Some(unit) => Ok(Self { kind, unit: Some(unit) }),
+                None => Err(format!("the unit in {text:?} must be s, ms, us or ns")),
+            },
+            (None, arguments) if name == "decimal" => {
+                let numbers = arguments.map(|arguments| arguments.split_once(',').unwrap_or((arguments, "0")));
+                match numbers.map(|(precision, scale)| (precision.parse(), scale.parse())) {
+                    Some((Ok(precision @ 1..=ColumnType::DECIMAL_DIGITS_MAX), Ok(scale))) if scale <= precision => {
+                        Ok(Self { kind: Decimal(precision, scale), unit: None })
+                    }
+                    _ => Err(format!("{text:?} needs 1 to 38 digits and a scale no greater, as in decimal(12,2)")),
+                }
+            }
+            _ => Err(format!(
+                "unknown type {text:?}, expected one of bool, int8, int16, int32, int64, float32, float64, \
+                 decimal(p,s), string, binary, date, time, uuid, json, timestamp, timestamptz, array<…>"
+            )),
+        }
+    }
+}
+
+impl TryFrom<String> for Declared {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}

@@ -1,0 +1,120 @@
+//! The part of decoding that needs the chunks before: it runs on them in order.
+
+use std::collections::BTreeMap;
+
+use arrow::array::BinaryBuilder;
+use serde::{Deserialize, Serialize};
+use tidewell_model::{ChangeBatch, Op, Position, Result, digests};
+
+use crate::format::Segments;
+use crate::{Decoded, Decoder};
+
+/// More distinct rows than this in one run start a new stretch, which bounds memory.
+const DISTINCT_ROWS_MAX: usize = 1 << 20;
+/// A commit stores the counts of a run up to this size. A restart within a longer one starts a new stretch.
+const STORED_ROWS_MAX: usize = 1024;
+
+/// What one chunk of a source leaves for the next. It is stored with each commit.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Carry {
+    /// By partition.
+    runs: BTreeMap<String, Run>,
+    segments: Segments,
+}
+
+/// An unbroken run of messages at one log position.
+///
+/// A table with no key can have identical rows there. They are numbered as they come, so that they all stay, and a
+/// second delivery of the run gets the same numbers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Run {
+    position: Position,
+    stretch: u32,
+    counts: foldhash::HashMap<u64, u32>,
+}
+
+/// The runs in one chunk.
+#[derive(Default)]
+pub(crate) struct Runs {
+    /// The position of the first run, which may continue the chunk before, and of the last.
+    pub first: Option<Position>,
+    pub last: Position,
+    /// The number of the last run. The first is number 1.
+    pub count: u32,
+    /// For each batch of a table with no key: its index, and each row's run.
+    pub rows: Vec<(usize, Vec<u32>)>,
+}
+
+impl Carry {
+    /// One process's carry, from those that the processes of an earlier run saved.
+    pub fn load(saved: &[serde_json::Value], (process, processes): (usize, usize)) -> Result<Self> {
+        let mut carry = Self::default();
+        for (index, saved) in saved.iter().enumerate().filter(|(_, saved)| !saved.is_null()) {
+            let Self { runs, segments } = serde_json::from_value(saved.clone())?;
+            carry.runs.extend(runs);
+            if index % processes == process {
+                carry.segments.extend(segments);
+            }
+        }
+        Ok(carry)
+    }
+
+    pub fn save(&self) -> Result<serde_json::Value> {
+        if self.runs.is_empty() && self.segments.is_empty() {
+            return Ok(serde_json::Value::Null);
+        }
+        let stored = |run: &Run| match run.counts.len() {
+            ..=STORED_ROWS_MAX => run.clone(),
+            _ => Run { position: run.position.clone(), stretch: run.stretch + 1, counts: Default::default() },
+        };
+        let runs = self.runs.iter().map(|(partition, run)| (partition.clone(), stored(run))).collect();
+        Ok(serde_json::to_value(Self { runs, segments: self.segments.clone() })?)
+    }
+}
+
+impl Decoder {
+    /// Finishes a chunk. A partition's chunks must come here in order.
+    pub fn stitch(&mut self, partition: &str, arrival: u64, carry: &mut Carry, decoded: &mut Decoded) -> Result<()> {
+        if !decoded.segments.is_empty() {
+            let whole = carry.segments.join(std::mem::take(&mut decoded.segments), &self.output, &mut decoded.rejects);
+            let joined = self.output.collect(partition, arrival, |output| self.parser.parse_joined(&whole, output))?;
+            decoded.batches.extend(joined.batches);
+            decoded.rejects.extend(joined.rejects);
+            decoded.skipped += joined.skipped;
+        }
+        let runs = std::mem::take(&mut decoded.runs);
+        if runs.count > 0 {
+            let open = carry.runs.remove(partition).filter(|open| Some(&open.position) == runs.first.as_ref());
+            if let Some(last) = number_rows(&runs, open, decoded)? {
+                carry.runs.insert(partition.to_string(), Run { position: runs.last, ..last });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Ends each keyless row's position with its digest and its number. Returns the last run, if it has such rows.
+fn number_rows(runs: &Runs, open: Option<Run>, decoded: &mut Decoded) -> Result<Option<Run>> {
+    let mut by_number: BTreeMap<u32, Run> = open.map(|open| (1, open)).into_iter().collect();
+    for (index, row_runs) in &runs.rows {
+        let (table, batch) = &mut decoded.batches[*index];
+        let table_salt = u64::from(crc32fast::hash(table.as_bytes()));
+        let mut positions = BinaryBuilder::new();
+        for (row, digest) in digests(&batch.schema.columns, &batch.columns, batch.len())?.into_iter().enumerate() {
+            let run = by_number.entry(row_runs[row]).or_default();
+            if run.counts.len() >= DISTINCT_ROWS_MAX {
+                run.counts.clear();
+                run.stretch += 1;
+            }
+            let count = run.counts.entry(digest as u64 ^ table_salt).or_default();
+            *count += 1;
+            let suffix =
+                [(digest as u64).to_be_bytes(), (u64::from(run.stretch) << 32 | u64::from(*count)).to_be_bytes()];
+            let suffix = if batch.op(row) == Op::Truncate { &[] } else { suffix.as_flattened() };
+            positions.append_value([batch.position(row), suffix].concat());
+        }
+        let ChangeBatch { schema, columns, ops, times, .. } = batch.clone();
+        *batch = ChangeBatch::new(schema, columns, ops, times, Some(positions.finish()))?;
+    }
+    Ok(by_number.remove(&runs.count))
+}

@@ -1,0 +1,48 @@
+//! `tidewell snapshot`, `changes` and `explain`.
+
+use std::path::{Path, PathBuf};
+
+use indicatif::HumanCount;
+use tidewell_dataflows::Plan;
+use tidewell_model::{Context, Result};
+use tidewell_queries::{Destination, Mode, Period, Point, Table};
+
+use super::print;
+
+fn report(path: &Path, rows: u64) -> Result<()> {
+    print(&format!("{}: {} rows\n", path.display(), HumanCount(rows)))
+}
+
+pub fn snapshot(plan: &Plan, out: &Path, as_of: Option<Point>, only: &[String]) -> Result<()> {
+    let lake = plan.lake()?;
+    let state = lake.state()?;
+    let tables = match only {
+        [] => Table::all(&lake, &state)?,
+        _ => only.iter().map(|name| Table::named(&lake, &state, name)).collect::<Result<_>>()?,
+    };
+    std::fs::create_dir_all(out).context(|| format!("could not make {}", out.display()))?;
+    for table in tables {
+        if !table.has_key() && only.is_empty() {
+            tracing::info!("table {} has no key, so it has no snapshot", table.name);
+            continue;
+        }
+        let path = out.join(format!("{}.parquet", table.name));
+        report(&path, table.snapshot(as_of.clone(), &Destination::File(path.clone()))?)?;
+    }
+    Ok(())
+}
+
+pub fn changes(plan: &Plan, table: &str, mode: Mode, period: &Period, out: Option<PathBuf>) -> Result<()> {
+    let lake = plan.lake()?;
+    let destination = out.clone().map_or(Destination::Stdout, Destination::File);
+    let rows = Table::named(&lake, &lake.state()?, table)?.changes(mode, period, &destination)?;
+    out.map_or(Ok(()), |path| report(&path, rows))
+}
+
+pub fn explain(plan: &Plan, table: &str, key: &[String]) -> Result<()> {
+    let lake = plan.lake()?;
+    match Table::named(&lake, &lake.state()?, table)?.explain(key, &Destination::Stdout)? {
+        0 => print("History has no row with this key.\n"),
+        _ => Ok(()),
+    }
+}

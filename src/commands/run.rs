@@ -1,0 +1,62 @@
+//! `tidewell run`.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use indicatif::HumanCount;
+use tidewell_dataflows::{Control, Options, Outcome, Plan};
+use tidewell_model::Result;
+use tidewell_model::record::{LakeState, SourceState};
+
+use super::{print, status};
+use crate::cli::RunArgs;
+use crate::terminal;
+
+pub fn run(arguments: &RunArgs) -> Result<()> {
+    let plan = Plan::load(&arguments.config)?;
+    let defaults = Options::default();
+    let options =
+        Options { once: arguments.once, workers: arguments.workers.map_or(defaults.workers, usize::from), ..defaults };
+    let control = Arc::new(Control::default());
+    let interrupted = control.clone();
+    ctrlc::set_handler(move || {
+        // The lake is as safe without the last commit: what was read is read again.
+        if interrupted.is_stopping() {
+            std::process::exit(1);
+        }
+        tracing::info!("committing and stopping; interrupt again to stop at once");
+        interrupted.stop();
+    })?;
+    let started = Instant::now();
+    let outcome =
+        terminal::with_progress(|| control.progress(), || tidewell_dataflows::run(&plan, &options, &control))?;
+    print(&summary(&outcome, control.progress().messages, started))
+}
+
+fn summary(Outcome { before, after }: &Outcome, messages: u64, started: Instant) -> String {
+    if after.commit == before.commit {
+        return format!("Nothing new. The lake is at commit {}.\n", after.commit);
+    }
+    let earlier = |name| before.tables.get(name).map(|table| table.ledger).unwrap_or_default();
+    let ledgers: Vec<_> = after.tables.iter().map(|(name, table)| (name, table.ledger.since(&earlier(name)))).collect();
+    let mut text = terminal::table(&status::ledger_rows(ledgers.iter().copied()));
+    let total = |state: &LakeState, count: fn(&SourceState) -> u64| state.sources.values().map(count).sum::<u64>();
+    let grown = |count| total(after, count).saturating_sub(total(before, count));
+    let (skipped, unreadable) = (grown(|source| source.skipped), grown(|source| source.unreadable));
+    if skipped > 0 {
+        text += &format!("{} messages held no row for these tables.\n", HumanCount(skipped));
+    }
+    let rejected = unreadable + ledgers.iter().map(|(_, ledger)| ledger.rejected).sum::<u64>();
+    if rejected > 0 {
+        text += &format!(
+            "{} rejected rows are in the lake's _rejects table, each with its reason.\n",
+            HumanCount(rejected)
+        );
+    }
+    let seconds = started.elapsed().as_secs_f64();
+    text + &format!(
+        "Read {} messages in {seconds:.2} s. The lake is at commit {}.\n",
+        HumanCount(messages),
+        after.commit
+    )
+}

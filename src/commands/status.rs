@@ -1,0 +1,74 @@
+//! `tidewell status`.
+
+use std::time::Duration;
+
+use chrono::{DateTime, SecondsFormat, Utc};
+use indicatif::{HumanCount, HumanDuration};
+use serde_json::{Map, Value, json};
+use tidewell_dataflows::Plan;
+use tidewell_model::record::{Files, LakeState, Table};
+use tidewell_model::{Ledger, Result};
+
+use super::print;
+use crate::terminal;
+
+pub fn status(plan: &Plan, as_json: bool) -> Result<()> {
+    let state = plan.lake()?.state()?;
+    print(&if as_json { format!("{:#}\n", to_json(&state)?) } else { to_text(&state) })
+}
+
+/// A heading, and a row for each table.
+pub(super) fn ledger_rows<'a>(ledgers: impl Iterator<Item = (&'a String, Ledger)>) -> Vec<Vec<String>> {
+    let row = |(name, ledger): (&String, Ledger)| {
+        let counts = [ledger.received, ledger.applied, ledger.duplicate, ledger.late, ledger.rejected, ledger.held];
+        [name.clone()].into_iter().chain(counts.map(|count| HumanCount(count).to_string())).collect()
+    };
+    let heading = ["table", "received", "applied", "duplicate", "late", "rejected", "held"].map(str::to_string);
+    [heading.to_vec()].into_iter().chain(ledgers.map(row)).collect()
+}
+
+fn age(time: DateTime<Utc>) -> Duration {
+    (Utc::now() - time).to_std().unwrap_or_default()
+}
+
+/// How old the newest change in the table is, by its source's clock.
+fn lag(table: &Table<Files>) -> Option<Duration> {
+    table.newest_time.and_then(DateTime::from_timestamp_micros).map(age)
+}
+
+fn current_rows(table: &Table<Files>) -> u64 {
+    table.current.iter().map(|file| file.live_rows()).sum()
+}
+
+fn to_text(state: &LakeState) -> String {
+    if state.commit == 0 {
+        return "The lake has no commit yet.\n".to_string();
+    }
+    let mut rows = ledger_rows(state.tables.iter().map(|(name, table)| (name, table.ledger)));
+    rows[0].extend(["current rows", "lag"].map(str::to_string));
+    for (row, table) in rows[1..].iter_mut().zip(state.tables.values()) {
+        row.push(table.current.log.map_or("no key".to_string(), |_| HumanCount(current_rows(table)).to_string()));
+        row.push(lag(table).map_or("-".to_string(), |lag| HumanDuration(lag).to_string()));
+    }
+    let time = state.time.to_rfc3339_opts(SecondsFormat::Secs, true);
+    format!("Commit {} at {time}, {} ago\n\n{}", state.commit, HumanDuration(age(state.time)), terminal::table(&rows))
+}
+
+fn to_json(state: &LakeState) -> Result<Value> {
+    let mut tables = Map::new();
+    for (name, table) in &state.tables {
+        let mut entry = serde_json::to_value(table.ledger)?;
+        entry["history_version"] = table.history.version().into();
+        entry["current_version"] = table.current.version().into();
+        entry["current_rows"] = current_rows(table).into();
+        entry["lag_seconds"] = lag(table).map(|lag| lag.as_secs_f64()).into();
+        tables.insert(name.clone(), entry);
+    }
+    let sources = state.sources.iter().map(|(name, source)| {
+        let entry =
+            json!({"partitions": source.offsets.len(), "skipped": source.skipped, "unreadable": source.unreadable});
+        (name.clone(), entry)
+    });
+    let time = (state.commit > 0).then_some(state.time);
+    Ok(json!({"commit": state.commit, "time": time, "tables": tables, "sources": sources.collect::<Map<_, _>>()}))
+}

@@ -1,0 +1,88 @@
+//! What people see on stderr: logs, errors and progress.
+
+use std::io::{IsTerminal, Write};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use tidewell_dataflows::Progress;
+use tidewell_model::Error;
+use tracing::Level;
+
+use crate::cli::LogFormat;
+
+/// Logs go through the bar, so that they don't tear it.
+static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
+
+struct AroundBar;
+
+impl Write for AroundBar {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        BAR.suspend(|| std::io::stderr().write(bytes))
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn start_logging(format: LogFormat) {
+    let level = std::env::var("TIDEWELL_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
+    let logs = tracing_subscriber::fmt().with_writer(|| AroundBar).with_max_level(level).with_target(false);
+    match format {
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+        LogFormat::Text if std::io::stderr().is_terminal() => logs.without_time().init(),
+        LogFormat::Text => logs.init(),
+    }
+}
+
+pub fn report_error(error: &Error, format: LogFormat) {
+    match format {
+        LogFormat::Json => tracing::error!("{}", error.reason()),
+        LogFormat::Text => _ = writeln!(std::io::stderr(), "error: {error}"),
+    }
+}
+
+/// Draws a bar from `progress` for as long as `work` runs, if stderr is a terminal.
+pub fn with_progress<T>(progress: impl Fn() -> Progress + Send, work: impl FnOnce() -> T) -> T {
+    if !std::io::stderr().is_terminal() {
+        return work();
+    }
+    let style = |template| ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
+    let (reading, following) =
+        (style("[{bar:24}] {percent:>3}%  {bytes_per_sec}  {eta} left  {msg}"), style("caught up  {msg}"));
+    BAR.set_draw_target(indicatif::ProgressDrawTarget::stderr());
+    let (running, ended) = std::sync::mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let mut shown = None;
+            while ended.recv_timeout(Duration::from_millis(200)) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+                let Progress { messages, bytes_read, bytes_left, lake } = progress();
+                if shown.replace((bytes_read, bytes_left, lake.commit)) == Some((bytes_read, bytes_left, lake.commit)) {
+                    continue;
+                }
+                BAR.set_style(if bytes_left > 0 { &reading } else { &following }.clone());
+                BAR.set_length(bytes_read + bytes_left);
+                BAR.set_position(bytes_read);
+                BAR.set_message(format!("{} messages, commit {}", HumanCount(messages), lake.commit));
+            }
+            BAR.finish_and_clear();
+        });
+        let _running = running;
+        work()
+    })
+}
+
+/// Columns of text: the first to the left, and the others to the right.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate();
+        let cells = cells.map(
+            |(column, (cell, width))| if column == 0 { format!("{cell:width$}") } else { format!("{cell:>width$}") },
+        );
+        cells.collect::<Vec<_>>().join("  ") + "\n"
+    };
+    rows.iter().map(line).collect()
+}
