@@ -1,0 +1,4 @@
+//! Tools for testing Tidewell. Nothing here ships in the product.
+
+pub mod delta;
+pub mod workload;

@@ -1,0 +1,4 @@
+//! Tests through the real binary. They are one program, which keeps the build quick.
+
+mod demo;
+mod support;
