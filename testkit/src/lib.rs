@@ -1,4 +1,5 @@
 //! Tools for testing Tidewell. Nothing here ships in the product.
 
 pub mod delta;
+pub mod sqlserver;
 pub mod workload;
