@@ -35,7 +35,7 @@ pub enum Command {
     Run(RunArgs),
     /// Look at a source, and print a working config
     Init {
-        /// Files, folders or globs
+        /// Files, folders or globs, or a SQL Server connection string
         #[arg(required = true, value_name = "URL_OR_FILES")]
         sources: Vec<String>,
     },
@@ -84,10 +84,16 @@ pub enum Command {
         #[arg(required = true, allow_negative_numbers = true)]
         key: Vec<String>,
     },
-    /// Recompute current state from history, and compare
+    /// Recompute current state from history, and compare it with the lake and with a source database
     Verify { config: PathBuf },
     /// Make current state again from history
     Rebuild { config: PathBuf },
+    /// Load tables again from their database, and record the differences
+    Reload {
+        config: PathBuf,
+        #[arg(required = true)]
+        table: Vec<String>,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }

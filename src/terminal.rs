@@ -8,6 +8,8 @@ use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use tidewell_dataflows::Progress;
 use tidewell_model::Error;
 use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::cli::LogFormat;
 
@@ -29,10 +31,12 @@ impl Write for AroundBar {
 pub fn start_logging(format: LogFormat) {
     let level = std::env::var("TIDEWELL_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
     let logs = tracing_subscriber::fmt().with_writer(|| AroundBar).with_max_level(level).with_target(false);
+    // This driver logs each login and each error that it also returns.
+    let quiet = Targets::new().with_default(level).with_target("tiberius", LevelFilter::OFF);
     match format {
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-        LogFormat::Text if std::io::stderr().is_terminal() => logs.without_time().init(),
-        LogFormat::Text => logs.init(),
+        LogFormat::Json => logs.json().flatten_event(true).finish().with(quiet).init(),
+        LogFormat::Text if std::io::stderr().is_terminal() => logs.without_time().finish().with(quiet).init(),
+        LogFormat::Text => logs.finish().with(quiet).init(),
     }
 }
 

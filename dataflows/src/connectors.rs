@@ -2,7 +2,8 @@
 
 use tidewell_model::Result;
 use tidewell_sources::files::{self, Files};
-use tidewell_sources::{Connector, Opening, SourceSpec};
+use tidewell_sources::sqlserver::{self, SqlServer};
+use tidewell_sources::{Connector, Format, Opening, SourceSpec, TableSpec};
 
 use crate::Plan;
 use crate::config::Section;
@@ -10,17 +11,43 @@ use crate::config::Section;
 #[derive(Clone, Debug)]
 pub enum ConnectorConfig {
     Files(files::Config),
+    SqlServer(sqlserver::Config),
 }
 
 impl ConnectorConfig {
-    pub(crate) const KINDS: [&str; 1] = ["files"];
+    pub(crate) const KINDS: [&str; 2] = ["files", "sqlserver"];
 
     /// Reads the keys that are `kind`'s own, or gives `None` for an unknown kind.
     pub(crate) fn read(kind: &str, section: Section) -> Option<Result<Self>> {
         match kind {
             "files" => Some(section.read().map(Self::Files)),
+            "sqlserver" => Some(section.read().map(Self::SqlServer)),
             _ => None,
         }
+    }
+
+    /// The format, for a kind that leaves no choice of one.
+    pub(crate) fn format(&self) -> Option<Format> {
+        matches!(self, Self::SqlServer(_)).then_some(Format::Database)
+    }
+
+    /// Whether a source of changes takes messages from outside too, so that a bad one should not stop the run.
+    pub(crate) fn takes_messages(&self) -> bool {
+        matches!(self, Self::SqlServer(config) if config.takes_messages())
+    }
+
+    /// The first of the source's keys that is wrong, and why.
+    pub(crate) fn mistake(&self) -> Option<(&'static str, String)> {
+        if let Self::SqlServer(config) = self { config.mistake() } else { None }
+    }
+
+    /// The first of a table's keys that does not suit this source, and why.
+    pub(crate) fn mistake_in(&self, table: &TableSpec) -> Option<(&'static str, String)> {
+        if let Self::SqlServer(config) = self {
+            return config.mistake_in(table);
+        }
+        let keys = [("cursor", &table.cursor), ("audit", &table.audit), ("query", &table.query)];
+        keys.iter().find(|(_, value)| value.is_some()).map(|(key, _)| (*key, "this is for a `sqlserver` source".into()))
     }
 
     pub fn open(&self, plan: &Plan, spec: &SourceSpec, opening: Opening) -> Result<Box<dyn Connector>> {
@@ -28,6 +55,7 @@ impl ConnectorConfig {
             Self::Files(config) => {
                 Box::new(Files::new(config.clone(), &plan.folder, plan.lake_folder(), spec.clone(), opening))
             }
+            Self::SqlServer(config) => Box::new(SqlServer::new(config, spec, opening)?),
         })
     }
 }

@@ -37,6 +37,8 @@ pub(crate) struct IntakeMark {
     /// A commit would change the lake.
     pub has_news: bool,
     pub commit_is_due: bool,
+    /// A connector has said that no commit may fall here.
+    pub is_mid_transaction: bool,
     pub has_read_all: bool,
     pub is_stopping: bool,
 }
@@ -184,7 +186,8 @@ impl Agreement {
         }
 
         let mut forced = marks.iter().flat_map(|mark| &mark.forced);
-        let would_tear = forced.any(|(source, position)| *position >= cut.bounds_of(source).release_below);
+        let would_tear = intakes.iter().any(|intake| intake.is_mid_transaction)
+            || forced.any(|(source, position)| *position >= cut.bounds_of(source).release_below);
         cut.is_last =
             intakes.iter().all(|intake| intake.has_read_all) || intakes.iter().any(|intake| intake.is_stopping);
         cut.commit_was_due = intakes.iter().any(|intake| intake.commit_is_due || cut.is_last && intake.has_news);

@@ -15,8 +15,9 @@ mod sample;
 mod shard;
 mod worker;
 
+pub use config::expanded;
 pub use connectors::ConnectorConfig;
 pub use control::{Control, Progress};
 pub use plan::{Plan, SourcePlan};
 pub use run::{Limits, Options, Outcome, run};
-pub use sample::{check, sample};
+pub use sample::{check, inspect, sample};

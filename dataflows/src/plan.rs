@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidewell_model::{ColumnType, Context, Fault, Result, same_name};
 use tidewell_sinks::store::LocalStore;
 use tidewell_sinks::{Lake, UpkeepSettings};
-use tidewell_sources::{OnError, Order, SourceSpec, Spelling, TableSpec};
+use tidewell_sources::{Format, OnError, Order, SourceSpec, Spelling, TableSpec};
 
 use crate::config::{Config, Document, SourceConfig, TableConfig};
 use crate::connectors::ConnectorConfig;
@@ -104,17 +104,27 @@ fn source_plan<'a>(
     })?;
     let connector =
         connector.map_err(|error| error.hint(format!("Every source also takes {}.", SourceConfig::KEYS.join(", "))))?;
+    if let Some((key, problem)) = connector.mistake() {
+        return Err(error(key, &problem));
+    }
+    if connector.format().is_some() && (config.format.is_some() || config.order.is_some()) {
+        let key = if config.format.is_some() { "format" } else { "order" };
+        return Err(error(key, "this kind of source knows the types and the order of its rows"));
+    }
+    let format = connector.format().or(config.format);
     let format =
-        config.format.ok_or_else(|| error("format", "the source needs a format, such as \"debezium\" or \"json\""))?;
+        format.ok_or_else(|| error("format", "the source needs a format, such as \"debezium\" or \"json\""))?;
+    let is_strict = format.is_changes() && !connector.takes_messages();
     let mut spec = SourceSpec {
         name: name.to_string(),
         format,
         order: match (config.order, format.is_changes()) {
+            _ if format == Format::Database => Order::Exact,
             (Some(_), _) => Order::Arrival,
             (None, true) => Order::Log,
             (None, false) => Order::Event,
         },
-        on_error: config.on_error.unwrap_or(if format.is_changes() { OnError::Stop } else { OnError::Reject }),
+        on_error: config.on_error.unwrap_or(if is_strict { OnError::Stop } else { OnError::Reject }),
         spelling: Spelling {
             date_order: config.date_order,
             decimal_mark: config.decimal_mark,
@@ -125,6 +135,11 @@ fn source_plan<'a>(
     };
     spec.tables =
         tables.map(|(name, table)| table_spec(document, name, table, &spec).map(Arc::new)).collect::<Result<_>>()?;
+    if let Some((table, (key, problem))) =
+        spec.tables.iter().find_map(|table| Some((table, connector.mistake_in(table)?)))
+    {
+        return Err(document.error(&["tables", &table.name, key], problem));
+    }
     if spec.tables.is_empty() {
         return Err(document.error(&["sources", name], "no table has this source"));
     }
@@ -138,7 +153,8 @@ fn table_spec(document: &Document, name: &str, config: &TableConfig, source: &So
     let refuse = |key, problem: &str| Err(document.error(&["tables", name, key], problem));
     let spec = TableSpec {
         name: name.to_string(),
-        from: config.from.clone(),
+        // A database has many tables, so an entry can't stand for "the" one.
+        from: config.from.clone().or((source.format == Format::Database).then(|| name.to_string())),
         key: config.key.clone(),
         id: config.id.clone(),
         time: config.time.clone(),
@@ -147,6 +163,9 @@ fn table_spec(document: &Document, name: &str, config: &TableConfig, source: &So
         columns: config.columns.clone().into_iter().collect(),
         exclude: config.exclude.clone(),
         delete_when: config.delete_when.iter().map(|(column, values)| (column.clone(), values.0.clone())).collect(),
+        cursor: config.cursor.clone(),
+        audit: config.audit.clone(),
+        query: config.query.clone(),
     };
     if !name.starts_with(char::is_alphanumeric) || !name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
         let problem = "a table's name starts with a letter or digit, and has only those, `_`, `-` and `.`";

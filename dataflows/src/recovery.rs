@@ -7,17 +7,17 @@
 use std::sync::Arc;
 
 use tidewell_model::record::{LakeState, Part, SourceState};
-use tidewell_model::{Error, Fault, Result};
+use tidewell_model::{ChangeBatch, Error, Fault, Result};
 use tidewell_operators::state::RowId;
 use tidewell_sinks::{Lake, needs_rebuild, recovered_ids, stored};
-use tidewell_sources::{Catalog, Order, SourceSpec};
+use tidewell_sources::{Catalog, CurrentRows, Order, SourceSpec};
 
 use crate::parcel::Outbox;
 
 /// The state that a source starts from, and the schemas of its tables. A config that no longer fits is refused.
 pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, Arc<Catalog>)> {
     let ordering = match spec.order {
-        Order::Log => spec.format.name(),
+        Order::Log | Order::Exact => spec.format.name(),
         Order::Event => "event time",
         Order::Arrival => "arrival",
     };
@@ -45,7 +45,7 @@ pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, 
         .iter()
         .map(|table| format!("{} from {}", table.name, table.from.as_deref().unwrap_or("*")))
         .collect();
-    let has_grown = selection.iter().any(|entry| !source.selection.contains(entry));
+    let has_grown = spec.order != Order::Exact && selection.iter().any(|entry| !source.selection.contains(entry));
     if !source.offsets.is_empty() && (has_grown || source.ordering != ordering) {
         if spec.order == Order::Arrival && selection.iter().any(|entry| source.selection.contains(entry)) {
             return Err(Error::usage(format!(
@@ -59,6 +59,21 @@ pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, 
         source = SourceState { rewinds: source.rewinds + 1, arrivals: source.arrivals, ..SourceState::default() };
     }
     Ok((SourceState { ordering: ordering.to_string(), selection, ..source }, Arc::new(catalog)))
+}
+
+/// Lets connectors read what the lake holds.
+pub(crate) struct Current(pub Lake);
+
+impl CurrentRows for Current {
+    fn scan(&self, name: &str, visit: &mut dyn FnMut(ChangeBatch) -> Result<()>) -> Result<()> {
+        let state = self.0.state()?;
+        let Some(table) = state.tables.get(name) else { return Ok(()) };
+        for file in table.current.iter() {
+            let (opened, live, _) = self.0.open_live(&Part::Current.folder(name), file).map_err(needs_rebuild)?;
+            opened.read(None, live)?.try_for_each(|rows| visit(stored::to_changes(&rows?, &table.schema)?))?;
+        }
+        Ok(())
+    }
 }
 
 /// Reads this worker's share of the lake's state.

@@ -18,6 +18,8 @@ use crate::{Control, Plan, recovery, worker};
 pub struct Options {
     /// Read what exists now, commit it all, and return.
     pub once: bool,
+    /// The tables to read again in full from their database.
+    pub reload: Vec<String>,
     pub workers: usize,
     pub limits: Limits,
     /// The lake to use in place of the plan's.
@@ -38,7 +40,13 @@ pub struct Limits {
 impl Default for Options {
     fn default() -> Self {
         let limits = Limits { epoch_bytes: 12 << 20, held_bytes: 64 << 20, winners_bytes: 64 << 20 };
-        Self { once: false, workers: std::thread::available_parallelism().map_or(1, usize::from), limits, lake: None }
+        Self {
+            once: false,
+            reload: Vec::new(),
+            workers: std::thread::available_parallelism().map_or(1, usize::from),
+            limits,
+            lake: None,
+        }
     }
 }
 
@@ -79,7 +87,8 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
             .any(|(name, schema)| state.tables.get(name).is_none_or(|table| table.schema != *schema));
         // The order of arrival is one reader's.
         let process = if source.spec.order == Order::Arrival { (process.0, 1) } else { process };
-        let opening = Opening { offsets: start.offsets.clone(), once: options.once, process };
+        let (current, reload) = (Arc::new(recovery::Current(lake.clone())), options.reload.clone());
+        let opening = Opening { offsets: start.offsets.clone(), once: options.once, process, current, reload };
         let connector =
             (process.0 < process.1).then(|| source.connector.open(plan, &source.spec, opening)).transpose()?;
         let mut feed =

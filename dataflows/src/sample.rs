@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tidewell_model::record::LakeState;
 use tidewell_model::{Error, Result};
-use tidewell_sources::{Carry, Catalog, Connector, Decoded, Decoder, Offsets, Opening};
+use tidewell_sources::{Carry, Catalog, Connector, Decoded, Decoder, Finding, Offsets, Opening, Order, Severity};
 
 use crate::{Plan, SourcePlan, recovery};
 
@@ -15,36 +15,54 @@ const CHECKED_MESSAGES: u64 = 10_000;
 /// Decodes a source from its start, a chunk of each partition in turn, until about `messages_max` are read.
 /// `visit` is given each chunk with its partition's name.
 pub fn sample(plan: &Plan, source: &SourcePlan, messages_max: u64, visit: impl FnMut(&str, Decoded)) -> Result<()> {
+    if source.spec.order == Order::Exact {
+        let name = &source.spec.name;
+        return Err(Error::usage(format!(
+            "source {name} gives each change once and in order, so there is nothing to sample"
+        )));
+    }
     let catalog = Arc::new(Catalog::new(source.spec.clone(), [])?);
     read(&mut *open(plan, source, Offsets::new())?, catalog, messages_max, visit)
 }
 
-/// What stands in the way of running a source on the lake at `state`, and how many messages were tried.
-pub fn check(plan: &Plan, source: &SourcePlan, state: &LakeState) -> (Vec<Error>, u64) {
-    let (mut problems, mut messages) = (Vec::new(), 0);
+/// What a source says of running it on the lake at `state`, and what comes of trying a few of its messages.
+pub fn check(plan: &Plan, source: &SourcePlan, state: &LakeState) -> Vec<Finding> {
+    let mut findings = Vec::new();
     let tried = recovery::fit(&source.spec, state).and_then(|(start, catalog)| {
         let mut connector = open(plan, source, start.offsets)?;
-        problems = connector.check();
-        if !problems.is_empty() {
+        findings = connector.check()?;
+        if source.spec.order == Order::Exact || findings.iter().any(|finding| finding.severity == Severity::Problem) {
             return Ok(());
         }
-        let mut rejects = Vec::new();
+        let (mut rejects, mut messages) = (Vec::new(), 0);
         read(&mut *connector, catalog, CHECKED_MESSAGES, |_, decoded| {
             messages += decoded.messages;
             rejects.extend(decoded.rejects);
         })?;
-        let rejected = |first: &tidewell_model::Reject| {
-            Error::new(format!("{} of {messages} messages would be rejected", rejects.len()))
+        findings.push(match rejects.first() {
+            Some(first) => Error::new(format!("{} of {messages} messages would be rejected", rejects.len()))
                 .detail(format!("{}: {}", first.place, first.reason))
-        };
-        rejects.first().map(rejected).map_or(Ok(()), Err)
+                .into(),
+            None => Finding::fine(format!("tried {messages} new messages")),
+        });
+        Ok(())
     });
-    problems.extend(tried.err());
-    (problems, messages)
+    findings.extend(tried.err().map(Finding::from));
+    findings
+}
+
+/// A source's connector as the lake at `state` leaves it, to ask things of.
+pub fn inspect(plan: &Plan, source: &SourcePlan, state: &LakeState) -> Result<Box<dyn Connector>> {
+    open(plan, source, state.sources.get(&source.spec.name).map(|source| source.offsets.clone()).unwrap_or_default())
 }
 
 fn open(plan: &Plan, source: &SourcePlan, offsets: Offsets) -> Result<Box<dyn Connector>> {
-    source.connector.open(plan, &source.spec, Opening { offsets, once: true, process: (0, 1) })
+    let current = Arc::new(recovery::Current(plan.lake()?));
+    source.connector.open(
+        plan,
+        &source.spec,
+        Opening { offsets, once: true, process: (0, 1), current, reload: Vec::new() },
+    )
 }
 
 fn read(

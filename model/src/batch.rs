@@ -121,7 +121,10 @@ impl ChangeBatch {
     /// The columns whose values the source left out of `row`.
     pub fn omitted_in(&self, row: usize) -> impl Iterator<Item = usize> {
         let names = self.omitted.as_ref().filter(|names| names.is_valid(row)).map_or("", |names| names.value(row));
-        names.split_terminator('\0').filter_map(|name| self.schema.find(name))
+        names
+            .split_terminator('\0')
+            .flat_map(|name| [self.schema.find(name), self.schema.find(&nanos_column(name))])
+            .flatten()
     }
 
     /// In a sorted batch, how many rows come before `position`.

@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidewell_model::{Error, Result};
+use tidewell_model::{ChangeBatch, Result};
 
-use crate::Layout;
 use crate::rows::Output;
+use crate::{Finding, Health, Layout};
 
 /// Where each partition stands, in its connector's own terms.
 pub type Offsets = BTreeMap<String, serde_json::Value>;
 
 /// What a connector needs to know to start.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone)]
 pub struct Opening {
     /// From the lake's last commit.
     pub offsets: Offsets,
@@ -22,6 +22,15 @@ pub struct Opening {
     pub once: bool,
     /// This process's number, and how many there are. Each partition belongs to one of them.
     pub process: (usize, usize),
+    pub current: Arc<dyn CurrentRows>,
+    /// The tables to read again in full.
+    pub reload: Vec<String>,
+}
+
+/// The lake's current state, for a connector that has to compare its source with it.
+pub trait CurrentRows: Send + Sync {
+    /// Visits the rows that `table` has at the last commit.
+    fn scan(&self, table: &str, visit: &mut dyn FnMut(ChangeBatch) -> Result<()>) -> Result<()>;
 }
 
 impl Opening {
@@ -41,9 +50,19 @@ pub trait Connector: Send {
         Ok(())
     }
 
-    /// Problems that reading a little would not show, each with how to fix it.
-    fn check(&mut self) -> Vec<Error> {
-        Vec::new()
+    /// What reading a little would not show, and how to fix what is wrong.
+    fn check(&mut self) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
+    }
+
+    /// Compares the lake's current state with the source's, where that has one.
+    fn verify(&mut self) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
+    }
+
+    /// What only the source can say about how the lake stands.
+    fn health(&mut self) -> Result<Option<Health>> {
+        Ok(None)
     }
 
     /// How soon a partition that has caught up is asked again.
@@ -60,6 +79,11 @@ pub trait Partition: Send {
     /// The next messages, of about `bytes_max` in all, or `None` when it has caught up.
     fn read(&mut self, bytes_max: usize) -> Result<Option<Chunk>>;
 
+    /// Under [`Opening::once`], whether the last `None` was the end, and not just a wait for more.
+    fn has_ended(&self) -> bool {
+        true
+    }
+
     /// About how many bytes are left to read.
     fn backlog(&self) -> u64;
 }
@@ -68,6 +92,18 @@ pub struct Chunk {
     pub payload: Payload,
     /// Where to resume once this chunk is in the lake.
     pub offset: serde_json::Value,
+    pub commit: Commit,
+}
+
+/// Whether the lake may commit with a chunk as its partition's last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Commit {
+    #[default]
+    Allowed,
+    /// More must follow first, such as the rest of a transaction. Only for a source with one partition.
+    NotHere,
+    /// The connector can't go on until there has been one.
+    Awaited,
 }
 
 pub enum Payload {

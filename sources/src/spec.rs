@@ -20,21 +20,24 @@ pub enum Format {
     Json,
     Csv,
     Parquet,
+    /// Typed rows, from a connector that reads a database itself.
+    #[serde(skip)]
+    Database,
 }
 
 impl Format {
     /// Whether messages are database changes, as opposed to app events or plain rows.
     pub fn is_changes(self) -> bool {
-        matches!(self, Self::Debezium | Self::SqlserverCdc | Self::SqlserverCes)
+        matches!(self, Self::Debezium | Self::SqlserverCdc | Self::SqlserverCes | Self::Database)
     }
 
     /// Whether each message says which table it belongs to.
     pub fn names_tables(self) -> bool {
-        matches!(self, Self::Debezium | Self::SqlserverCes)
+        matches!(self, Self::Debezium | Self::SqlserverCes | Self::Database)
     }
 
     pub fn name(self) -> &'static str {
-        ["debezium", "sqlserver-cdc", "sqlserver-ces", "json", "csv", "parquet"][self as usize]
+        ["debezium", "sqlserver-cdc", "sqlserver-ces", "json", "csv", "parquet", "database"][self as usize]
     }
 }
 
@@ -55,6 +58,9 @@ pub enum Order {
     #[default]
     Event,
     Arrival,
+    /// The connector gives each change once, with a position above its table's earlier ones, and keeps track of each
+    /// table by itself. So no row waits, and none is late.
+    Exact,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -113,6 +119,11 @@ pub struct TableSpec {
     pub exclude: Vec<String>,
     /// An event deletes its key when each of these columns has one of its values.
     pub delete_when: Vec<(String, Vec<String>)>,
+    /// For a database that is polled: the column that shows what has changed, the audit table, and a query to read in
+    /// place of the table.
+    pub cursor: Option<String>,
+    pub audit: Option<String>,
+    pub query: Option<String>,
 }
 
 impl TableSpec {

@@ -1,9 +1,10 @@
 //! `tidewell check`, `verify` and `rebuild`.
 
 use indicatif::HumanCount;
-use tidewell_dataflows::Plan;
+use tidewell_dataflows::{Plan, SourcePlan};
 use tidewell_model::{Error, Result};
 use tidewell_queries::Table;
+use tidewell_sources::{Finding, Severity};
 
 use super::print;
 
@@ -21,18 +22,26 @@ pub fn check(plan: &Plan) -> Result<()> {
         0 => "ok    lake: new\n".to_string(),
         commit => format!("ok    lake: at commit {commit}\n"),
     })?;
-    let mut count = 0;
+    conclude(report_sources(plan, |source| tidewell_dataflows::check(plan, source, &state))?)
+}
+
+/// Prints what is found of each source, and then the script that mends it. Returns the number of problems.
+fn report_sources(plan: &Plan, find: impl Fn(&SourcePlan) -> Vec<Finding>) -> Result<usize> {
+    let mut problems = 0;
     for source in &plan.sources {
-        let (problems, messages) = tidewell_dataflows::check(plan, source, &state);
-        if problems.is_empty() {
-            print(&format!("ok    source {}: tried {} new messages\n", source.spec.name, HumanCount(messages)))?;
+        let (name, findings) = (&source.spec.name, find(source));
+        for finding in &findings {
+            let label = ["ok  ", "warn", "FAIL"][finding.severity as usize];
+            print(&format!("{label}  source {name}: {}\n", finding.to_string().replace('\n', "\n      ")))?;
+            problems += usize::from(finding.severity == Severity::Problem);
         }
-        for problem in &problems {
-            print(&format!("FAIL  source {}: {}\n", source.spec.name, problem.to_string().replace('\n', "\n      ")))?;
+        let script: String =
+            findings.iter().flat_map(|finding| &finding.script).map(|step| format!("{step}\nGO\n")).collect();
+        if !script.is_empty() {
+            print(&format!("\n-- For an administrator to run in the database of source {name}:\n{script}"))?;
         }
-        count += problems.len();
     }
-    conclude(count)
+    Ok(problems)
 }
 
 pub fn verify(plan: &Plan) -> Result<()> {
@@ -48,7 +57,11 @@ pub fn verify(plan: &Plan) -> Result<()> {
         count += problems.len();
     }
     conclude(count)
-        .map_err(|error| error.hint("If history is whole, `tidewell rebuild` makes current state again from it."))
+        .map_err(|error| error.hint("If history is whole, `tidewell rebuild` makes current state again from it."))?;
+    conclude(report_sources(plan, |source| {
+        let findings = tidewell_dataflows::inspect(plan, source, &state).and_then(|mut connector| connector.verify());
+        findings.unwrap_or_else(|error| vec![error.into()])
+    })?)
 }
 
 pub fn rebuild(plan: &Plan) -> Result<()> {

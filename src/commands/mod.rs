@@ -30,6 +30,7 @@ pub fn execute(command: Command) -> Result<()> {
         Command::Explain { config, table, key } => read::explain(&Plan::load(&config)?, &table, &key),
         Command::Verify { config } => check::verify(&Plan::load(&config)?),
         Command::Rebuild { config } => check::rebuild(&Plan::load(&config)?),
+        Command::Reload { config, table } => run::reload(Plan::load(&config)?, table),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidewell", &mut script);

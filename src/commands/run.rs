@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanCount;
-use tidewell_dataflows::{Control, Options, Outcome, Plan};
-use tidewell_model::Result;
+use tidewell_dataflows::{Control, Options, Outcome, Plan, SourcePlan};
 use tidewell_model::record::{LakeState, SourceState};
+use tidewell_model::{Error, Result};
+use tidewell_sources::Order;
 
 use super::{print, status};
 use crate::cli::RunArgs;
@@ -17,6 +18,26 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
     let defaults = Options::default();
     let options =
         Options { once: arguments.once, workers: arguments.workers.map_or(defaults.workers, usize::from), ..defaults };
+    execute(&plan, &options)
+}
+
+/// Runs the sources of `tables` once, with those tables read again in full.
+pub fn reload(mut plan: Plan, tables: Vec<String>) -> Result<()> {
+    let state = plan.lake()?.state()?;
+    let feeds = |source: &SourcePlan, name: &String| {
+        let is_named = source.spec.tables.iter().any(|table| table.name == *name && !table.is_pattern());
+        let is_stored = state.tables.get(name).is_some_and(|table| table.schema.source == source.spec.name);
+        source.spec.order == Order::Exact && (is_named || is_stored)
+    };
+    if let Some(name) = tables.iter().find(|name| !plan.sources.iter().any(|source| feeds(source, name))) {
+        return Err(Error::usage(format!("no `sqlserver` source has a table called {name:?}"))
+            .hint("Name the table as the lake does. Only a database can be asked for its rows again."));
+    }
+    plan.sources.retain(|source| tables.iter().any(|name| feeds(source, name)));
+    execute(&plan, &Options { once: true, reload: tables, ..Options::default() })
+}
+
+fn execute(plan: &Plan, options: &Options) -> Result<()> {
     let control = Arc::new(Control::default());
     let interrupted = control.clone();
     ctrlc::set_handler(move || {
@@ -28,8 +49,7 @@ pub fn run(arguments: &RunArgs) -> Result<()> {
         interrupted.stop();
     })?;
     let started = Instant::now();
-    let outcome =
-        terminal::with_progress(|| control.progress(), || tidewell_dataflows::run(&plan, &options, &control))?;
+    let outcome = terminal::with_progress(|| control.progress(), || tidewell_dataflows::run(plan, options, &control))?;
     print(&summary(&outcome, control.progress().messages, started))
 }
 

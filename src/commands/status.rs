@@ -5,16 +5,33 @@ use std::time::Duration;
 use chrono::{DateTime, SecondsFormat, Utc};
 use indicatif::{HumanCount, HumanDuration};
 use serde_json::{Map, Value, json};
-use tidewell_dataflows::Plan;
+use tidewell_dataflows::{Plan, SourcePlan};
 use tidewell_model::record::{Files, LakeState, Table};
 use tidewell_model::{Ledger, Result};
+use tidewell_sources::Health;
 
 use super::print;
 use crate::terminal;
 
 pub fn status(plan: &Plan, as_json: bool) -> Result<()> {
     let state = plan.lake()?.state()?;
-    print(&if as_json { format!("{:#}\n", to_json(&state)?) } else { to_text(&state) })
+    let (mut json, mut text) = (to_json(&state)?, to_text(&state));
+    for (name, Health { lines, fields }) in
+        plan.sources.iter().filter_map(|source| Some((&source.spec.name, health(plan, source, &state)?)))
+    {
+        json["sources"][name]["health"] = fields;
+        text += &format!("\nSource {name}: {}\n", lines.join("\n  "));
+    }
+    print(&if as_json { format!("{json:#}\n") } else { text })
+}
+
+/// The lake's status is worth having even when its source can't be asked.
+fn health(plan: &Plan, source: &SourcePlan, state: &LakeState) -> Option<Health> {
+    let health = tidewell_dataflows::inspect(plan, source, state).and_then(|mut connector| connector.health());
+    health.unwrap_or_else(|error| {
+        let fields = json!({"state": "unknown", "detail": error.reason()});
+        Some(Health { lines: vec!["unknown".to_string(), error.reason()], fields })
+    })
 }
 
 /// A heading, and a row for each table.

@@ -1,4 +1,5 @@
 //! Tests through the real binary. They are one program, which keeps the build quick.
 
 mod demo;
+mod sqlserver;
 mod support;

@@ -102,7 +102,7 @@ fn key_at(table: &DeTable, span: &Range<usize>) -> Option<String> {
 }
 
 /// `text` with each `${NAME}` read from the environment. `$${` stands for `${` itself.
-fn expanded(text: &str) -> Result<String, String> {
+pub fn expanded(text: &str) -> Result<String, String> {
     let (mut done, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
         done += before;

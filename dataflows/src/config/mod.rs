@@ -3,12 +3,12 @@
 mod document;
 
 use std::num::NonZero;
-use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Deserializer};
-use tidewell_sources::{DateOrder, DecimalMark, Decimals, Declared, Format, OnError};
+use tidewell_sources::{DateOrder, DecimalMark, Decimals, Declared, Format, OnError, Span};
 
+pub use self::document::expanded;
 pub(crate) use self::document::{Document, Section};
 
 #[derive(Deserialize)]
@@ -84,21 +84,9 @@ pub(crate) struct TableConfig {
     pub exclude: Vec<String>,
     #[serde(default)]
     pub delete_when: IndexMap<String, Values>,
-}
-
-/// A length of time, such as `"250ms"`, `"1h 30m"` or `0`.
-#[derive(Clone, Copy)]
-pub(crate) struct Span(pub Duration);
-
-impl<'de> Deserialize<'de> for Span {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        /// Longer than anyone means, and short enough to add to any clock.
-        const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
-        let Values(texts) = Values::deserialize(deserializer)?;
-        let span = humantime::parse_duration(&texts.join(",")).ok().filter(|span| *span <= LONGEST);
-        span.map(Self)
-            .ok_or_else(|| serde::de::Error::custom("expected a length of time with its unit, such as \"5s\""))
-    }
+    pub cursor: Option<String>,
+    pub audit: Option<String>,
+    pub query: Option<String>,
 }
 
 /// One plain value or a list of them, as text.

@@ -35,6 +35,8 @@ pub(crate) struct Feed {
     /// How many partitions workers have taken out to read.
     pub reading: usize,
     pub carry: Carry,
+    /// The last chunk read may not be followed by a commit.
+    pub is_mid_transaction: bool,
     /// What the open epoch has brought.
     pub mark: SourceMark,
     /// Rows may be waiting for the watermark, and how far that had come at the last commit.
@@ -71,6 +73,7 @@ impl Feed {
             sleeping: BinaryHeap::new(),
             reading: 0,
             carry,
+            is_mid_transaction: false,
             mark: SourceMark { arrivals, ..SourceMark::default() },
             may_hold_rows: false,
             committed_watermark: Some(Position::default()),
@@ -123,11 +126,12 @@ impl Feed {
         let lane = &mut self.lanes[index];
         self.reading -= 1;
         lane.backlog = if had_data { partition.backlog() } else { 0 };
-        lane.partition = Some(partition).filter(|_| had_data || !self.once);
+        let has_ended = self.once && !had_data && partition.has_ended();
+        lane.partition = (!has_ended).then_some(partition);
         if had_data {
             lane.watermark.got_data(Instant::now());
             self.make_ready(index);
-        } else if self.once {
+        } else if has_ended {
             lane.watermark.finish();
         } else {
             lane.watermark.caught_up(started);
@@ -142,12 +146,12 @@ impl Feed {
     }
 
     pub fn has_read_all(&self) -> bool {
-        self.once && self.has_discovered && self.ready.is_empty() && self.reading == 0
+        self.once && self.has_discovered && self.ready.is_empty() && self.sleeping.is_empty() && self.reading == 0
     }
 
     pub fn reach(&self, is_stopping: bool) -> Reach {
         let mut reach = Reach { watermark: (!self.has_discovered).then(Position::default), ..Reach::default() };
-        if self.plan.spec.order != Order::Arrival {
+        if !matches!(self.plan.spec.order, Order::Arrival | Order::Exact) {
             self.lanes.iter().for_each(|lane| reach.merge(&lane.watermark.reach(is_stopping)));
         }
         reach

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use tidewell_model::{Position, Result, Schema};
 use tidewell_operators::Epoch;
-use tidewell_sources::{Catalog, Chunk, Decoded, Decoder, Offsets, Partition};
+use tidewell_sources::{Catalog, Chunk, Commit, Decoded, Decoder, Offsets, Order, Partition};
 
 pub(crate) use self::feed::Feed;
 use crate::control::lock;
@@ -24,6 +24,8 @@ use crate::{Control, Plan};
 const CHUNK_BYTES: usize = 1 << 20;
 /// Every partition must show its first rows before any can be released, so all first chunks together are bounded.
 const FIRST_CHUNKS_BYTES: usize = 32 << 20;
+
+const STOP_GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Intake {
     pub catalogs: Vec<Arc<Catalog>>,
@@ -59,6 +61,7 @@ struct State {
     /// The last commit that was due had to wait for a transaction to end.
     was_put_off: bool,
     message_bytes: usize,
+    stop_by: Option<Instant>,
 }
 
 pub(crate) enum Next {
@@ -98,6 +101,7 @@ impl Intake {
             commit_at: Instant::now() + plan.commit_every,
             was_put_off: false,
             message_bytes: 64,
+            stop_by: None,
         };
         // Each worker gets a share of every chunk, and a share of a few rows would be mostly overhead.
         let chunk_bytes = (CHUNK_BYTES * peers.div_ceil(4).min(8)).min(epoch_bytes);
@@ -124,14 +128,19 @@ impl Intake {
             }
             let (may_close, is_full) = (state.epochs_cut == state.epoch, state.decoded_bytes >= self.epoch_bytes);
             let has_enough_rows = state.messages >= self.commit_rows && !state.was_put_off;
+            let is_time = now >= state.commit_at && state.has_news(false);
+            // A commit that is due waits for open transactions to end, and nothing else is read meanwhile.
+            let is_waiting = (has_enough_rows || is_time || self.control.is_stopping()) && state.is_mid_transaction();
+            let has_transactions = || state.feeds.iter().any(|feed| feed.plan.spec.order == Order::Exact);
+            let must_commit = !is_waiting && (has_enough_rows || is_time && has_transactions());
             // The first epoch has what was read back from the lake, and nothing else.
             let must_close = state.epoch == 0
                 || is_full
-                || has_enough_rows
-                || self.control.is_stopping()
+                || must_commit
+                || self.is_stopping(&mut state, now)
                 || state.others_epoch > state.epoch;
             let has_ended = !state.has_announced_end && state.feeds.iter().all(Feed::has_read_all);
-            if may_close && (must_close || has_ended || now >= state.commit_at && state.has_news(false)) {
+            if may_close && (must_close || has_ended || is_time && !is_waiting) {
                 if state.in_flight == 0 {
                     self.close(&mut state, now)?;
                     continue;
@@ -145,8 +154,11 @@ impl Intake {
                 continue;
             } else {
                 let (turn, count) = (state.turn, state.feeds.len());
-                let taken =
-                    (turn..turn + count).find_map(|feed| Some((feed % count, state.feeds[feed % count].take(now)?)));
+                let taken = (turn..turn + count).find_map(|turn| {
+                    let feed =
+                        Some(&mut state.feeds[turn % count]).filter(|feed| feed.is_mid_transaction || !is_waiting);
+                    Some((turn % count, feed?.take(now)?))
+                });
                 if let Some((feed, (lane, partition))) = taken {
                     state.turn = feed + 1;
                     match self.read(state, feed, lane, partition, &mut decoders[feed])? {
@@ -157,7 +169,8 @@ impl Intake {
                 }
                 if state.feeds.iter().all(|feed| feed.reading == 0) {
                     let commit_at = Some(state.commit_at).filter(|at| *at > now);
-                    let due = state.feeds.iter().filter_map(Feed::next_due).chain(commit_at).min();
+                    let feeds = state.feeds.iter().filter(|feed| feed.is_mid_transaction || !is_waiting);
+                    let due = feeds.filter_map(Feed::next_due).chain(commit_at).min();
                     return Ok(Next::Wait(due.map(|due| due.saturating_duration_since(now))));
                 }
             }
@@ -165,6 +178,12 @@ impl Intake {
             drop(self.wait(state));
             return Ok(Next::Wait(Some(Duration::ZERO)));
         }
+    }
+
+    /// A stop gives an open transaction a moment to end, so that what was read before it can be committed.
+    fn is_stopping(&self, state: &mut State, now: Instant) -> bool {
+        self.control.is_stopping()
+            && (!state.is_mid_transaction() || now >= *state.stop_by.get_or_insert(now + STOP_GRACE))
     }
 
     fn wait<'a>(&self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
@@ -208,6 +227,10 @@ impl Intake {
         let chunk = partition.read(bytes_max.max(1))?;
         let bytes = chunk.as_ref().map_or(0, |chunk| chunk.payload.bytes());
         let mut state = lock(&self.state);
+        if let Some(Chunk { commit, .. }) = chunk {
+            state.feeds[feed].is_mid_transaction = commit == Commit::NotHere;
+            state.commit_at = if commit == Commit::Awaited { started } else { state.commit_at };
+        }
         let source = &mut state.feeds[feed];
         let was_waiting = source.lanes[lane].watermark.quiet_for.is_some();
         source.put_back(lane, partition, chunk.is_some(), started);
@@ -219,7 +242,7 @@ impl Intake {
         self.progressed.notify_all();
         self.control
             .report(|progress| progress.bytes_left = (progress.bytes_left + backlog_now).saturating_sub(backlog));
-        let Some(Chunk { payload, offset }) = chunk else { return Ok(None) };
+        let Some(Chunk { payload, offset, .. }) = chunk else { return Ok(None) };
         if was_waiting {
             self.control.wake();
         }
@@ -262,13 +285,16 @@ impl Intake {
     }
 
     fn close(&self, state: &mut State, now: Instant) -> Result<()> {
-        let is_stopping = self.control.is_stopping();
+        let is_stopping = self.is_stopping(state, now);
         let mut mark = std::mem::take(&mut state.open);
         mark.is_stopping = is_stopping;
         mark.has_read_all = state.feeds.iter().all(Feed::has_read_all);
         mark.has_news = state.has_news(is_stopping);
-        mark.commit_is_due =
-            mark.has_news && state.epoch > 0 && (now >= state.commit_at || state.messages >= self.commit_rows);
+        mark.is_mid_transaction = state.is_mid_transaction();
+        mark.commit_is_due = mark.has_news
+            && !mark.is_mid_transaction
+            && state.epoch > 0
+            && (now >= state.commit_at || state.messages >= self.commit_rows);
         for feed in &mut state.feeds {
             let next = SourceMark { arrivals: feed.mark.arrivals, ..SourceMark::default() };
             let source = SourceMark {
@@ -345,6 +371,10 @@ impl Intake {
 }
 
 impl State {
+    fn is_mid_transaction(&self) -> bool {
+        self.feeds.iter().any(|feed| feed.is_mid_transaction)
+    }
+
     /// Whether a commit would change the lake: something was read, or a watermark has moved past held rows.
     fn has_news(&self, is_stopping: bool) -> bool {
         let releases_rows =

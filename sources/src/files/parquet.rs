@@ -12,7 +12,7 @@ use super::location::{Location, Stamp};
 use super::unreadable;
 use crate::format::change_table::{self, Cut, MetaColumns, Pairer};
 use crate::rows::{ArrowRows, Description, Message, Names, Output, row_json};
-use crate::{Chunk, Format, Partition, Payload, Rows, SourceSpec};
+use crate::{Chunk, Commit, Format, Partition, Payload, Rows, SourceSpec};
 
 const BATCH_ROWS_MAX: usize = 16_384;
 const BATCH_BYTES: usize = 4 << 20;
@@ -109,6 +109,7 @@ impl ParquetFile {
                     return Ok(Some(Chunk {
                         payload: Payload::Rows(Box::new(payload)),
                         offset: serde_json::to_value(self.offset)?,
+                        commit: Commit::Allowed,
                     }));
                 }
             }

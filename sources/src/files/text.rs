@@ -15,7 +15,7 @@ use super::location::{Location, Stamp};
 use super::stream::Stream;
 use super::unreadable;
 use crate::format::Ending;
-use crate::{Chunk, Layout, MESSAGE_BYTES_MAX, Partition, Payload, SourceSpec};
+use crate::{Chunk, Commit, Layout, MESSAGE_BYTES_MAX, Partition, Payload, SourceSpec};
 
 /// A followed file whose last line has no line break is taken as finished after this long.
 const SETTLES_AFTER: Duration = Duration::from_secs(60);
@@ -177,6 +177,7 @@ impl TextFile {
         Ok(Chunk {
             payload: Payload::Text { bytes, records, layout, first_line },
             offset: serde_json::to_value(&self.offset)?,
+            commit: Commit::Allowed,
         })
     }
 }

@@ -13,8 +13,18 @@ const UPDATE_BEFORE: u8 = 3;
 const UPDATE_AFTER: u8 = 4;
 
 /// The generation, the commit LSN, the command id and the sequence value: the change table's own order.
-type LogPosition = [u8; 26];
+pub(crate) type LogPosition = [u8; 26];
 const TRANSACTION_BYTES: usize = 12;
+
+#[inline]
+pub(crate) fn log_position(generation: [u8; 2], lsn: &[u8; 10], command_id: u32, seqval: &[u8; 10]) -> LogPosition {
+    let mut position = [0; _];
+    position[..2].copy_from_slice(&generation);
+    position[2..TRANSACTION_BYTES].copy_from_slice(lsn);
+    position[TRANSACTION_BYTES..16].copy_from_slice(&command_id.to_be_bytes());
+    position[16..].copy_from_slice(seqval);
+    position
+}
 
 /// An LSN as SQL Server or Debezium prints it: `0x00000027000007580005` or `00000027:00000758:0005`.
 #[inline]
@@ -90,17 +100,13 @@ impl MetaColumns {
             Value::Field(text) | Value::Text(text) => parse_integer(text),
             _ => None,
         };
-        let mut position = [0; _];
-        position[..2].copy_from_slice(&FIRST_GENERATION);
-        position[2..TRANSACTION_BYTES].copy_from_slice(&lsn_in(START_LSN, self.start_lsn)?);
-        if let Some(index) = self.command_id.filter(|index| value(*index) != Value::Null) {
+        let command_id = self.command_id.filter(|index| value(*index) != Value::Null).map_or(Ok(0), |index| {
             let command = number_in(index).and_then(|number| u32::try_from(number).ok());
-            let command = command.ok_or_else(|| invalid(COMMAND_ID, index, "a number"))?;
-            position[TRANSACTION_BYTES..16].copy_from_slice(&command.to_be_bytes());
-        }
-        if let Some(index) = self.seqval {
-            position[16..].copy_from_slice(&lsn_in(SEQVAL, index)?);
-        }
+            command.ok_or_else(|| invalid(COMMAND_ID, index, "a number"))
+        });
+        let start_lsn = lsn_in(START_LSN, self.start_lsn)?;
+        let seqval = self.seqval.map_or(Ok([0; _]), |index| lsn_in(SEQVAL, index))?;
+        let position = log_position(FIRST_GENERATION, &start_lsn, command_id?, &seqval);
         match number_in(self.operation) {
             Some(code @ 1..=5) => Ok(Place { position, code: code as u8 }),
             _ => Err(invalid(OPERATION, self.operation, "1 to 5")),

@@ -1,5 +1,6 @@
 //! `tidewell init`: decodes a sample of a source with the real decoders, and writes the config that fits it.
 
+mod database;
 mod files;
 mod guess;
 
@@ -26,6 +27,11 @@ struct Found {
 }
 
 pub fn config_for(sources: &[String]) -> Result<String> {
+    if let [connection] = sources
+        && database::is_connection_string(connection)
+    {
+        return database::config_for(connection);
+    }
     let found = files::find(sources)?;
     // Events are read by arrival until their time is found. Changes are, if they turn out to have no position.
     let mut by_arrival = !found.format.is_changes();

@@ -1,0 +1,69 @@
+//! What a connector says when it is asked about its source.
+
+use std::fmt::{self, Display};
+
+use tidewell_model::Error;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    Fine,
+    /// A run would work, but perhaps not as the user expects.
+    Warning,
+    Problem,
+}
+
+/// One result of `check` or `verify`.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub severity: Severity,
+    said: Error,
+    /// What an administrator can run on the source to mend it.
+    pub script: Option<String>,
+}
+
+/// What `status` adds about a source, for people and for programs.
+pub struct Health {
+    pub lines: Vec<String>,
+    pub fields: serde_json::Value,
+}
+
+impl Finding {
+    pub fn fine(message: impl Display) -> Self {
+        Self { severity: Severity::Fine, ..Self::problem(message) }
+    }
+
+    pub fn warning(message: impl Display) -> Self {
+        Self { severity: Severity::Warning, ..Self::problem(message) }
+    }
+
+    pub fn problem(message: impl Display) -> Self {
+        Error::new(message).into()
+    }
+
+    pub fn hint(self, hint: impl Display) -> Self {
+        Self { said: self.said.hint(hint), ..self }
+    }
+
+    pub fn script(self, script: String) -> Self {
+        Self { script: Some(script), ..self }
+    }
+
+    pub fn into_error(self) -> Error {
+        match self.script {
+            Some(_) => self.said.hint("`tidewell check CONFIG` prints the script that mends this."),
+            None => self.said,
+        }
+    }
+}
+
+impl From<Error> for Finding {
+    fn from(said: Error) -> Self {
+        Self { severity: Severity::Problem, said, script: None }
+    }
+}
+
+impl Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.said.fmt(f)
+    }
+}

@@ -1,0 +1,45 @@
+//! Kinds of value that settings take.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+/// A length of time, such as `"250ms"`, `"1h 30m"` or `0`.
+#[derive(Clone, Copy, Debug)]
+pub struct Span(pub Duration);
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        /// Longer than anyone means, and short enough to add to any clock.
+        const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+        let value = Value::deserialize(deserializer)?;
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_string);
+        let span = humantime::parse_duration(&text).ok().filter(|span| *span <= LONGEST);
+        span.map(Self)
+            .ok_or_else(|| serde::de::Error::custom("expected a length of time with its unit, such as \"5s\""))
+    }
+}
+
+/// Text that may hold a password. It can't be printed by accident.
+#[derive(Clone, Default, Deserialize)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}

@@ -1,0 +1,133 @@
+//! A `sqlserver` source's own settings.
+
+use std::num::NonZero;
+use std::time::Duration;
+
+use chrono_tz::Tz;
+use serde::Deserialize;
+use tidewell_model::{Error, Result};
+
+use super::sql::ObjectName;
+use crate::{Secret, Span, TableSpec};
+
+const CONNECTIONS: usize = 4;
+const RANGE_ROWS: u32 = 100_000;
+/// Covers a long transaction, and the hour that a local time repeats when the clocks go back.
+const OVERLAP: Duration = Duration::from_secs(70 * 60);
+const QUEUE: &str = "dbo.tidewell";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    connection: Secret,
+    pub(super) access_token: Option<Secret>,
+    #[serde(default)]
+    pub(super) access_token_command: Vec<String>,
+    #[serde(default)]
+    pub(super) mode: Mode,
+    pub(super) every: Option<Span>,
+    pub(super) sweep_every: Option<Span>,
+    pub(super) time_zone: Option<Tz>,
+    connections: Option<NonZero<u8>>,
+    range_rows: Option<NonZero<u32>>,
+    overlap: Option<Span>,
+    queue: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Cdc,
+    Full,
+    Incremental,
+    Audit,
+    Broker,
+}
+
+impl Mode {
+    /// What a table's progress is relative to.
+    pub(super) fn basis(self, source: &ObjectName) -> String {
+        format!("{source} by {}", format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Config {
+    pub(super) fn for_connection(connection: Secret) -> Self {
+        Self { connection, ..Self::default() }
+    }
+
+    /// The first key that is wrong, and why.
+    pub fn mistake(&self) -> Option<(&'static str, String)> {
+        use Mode::*;
+        if let Err(error) = self.driver_settings() {
+            return Some(("connection", error.reason()));
+        }
+        self.first_misplaced([
+            ("time_zone", self.time_zone.is_some(), &[Cdc]),
+            ("overlap", self.overlap.is_some(), &[Incremental]),
+            ("sweep_every", self.sweep_every.is_some(), &[Incremental, Audit, Broker]),
+            ("queue", self.queue.is_some(), &[Broker]),
+        ])
+    }
+
+    pub fn mistake_in(&self, table: &TableSpec) -> Option<(&'static str, String)> {
+        use Mode::*;
+        self.first_misplaced([
+            ("keep_before", table.keep_before, &[Cdc]),
+            ("cursor", table.cursor.is_some(), &[Incremental]),
+            ("audit", table.audit.is_some(), &[Audit]),
+            ("query", table.query.is_some(), &[Full, Incremental, Audit, Broker]),
+        ])
+    }
+
+    /// Takes each key, whether it is set, and the modes that use it.
+    fn first_misplaced(&self, keys: [(&'static str, bool, &[Mode]); 4]) -> Option<(&'static str, String)> {
+        let (key, _, modes) = keys.into_iter().find(|(_, is_set, modes)| *is_set && !modes.contains(&self.mode))?;
+        Some((key, format!("this applies only where `mode` is one of {modes:?}").to_lowercase()))
+    }
+
+    /// Whether messages come from outside, so that a bad one should be set aside rather than stop the run.
+    pub fn takes_messages(&self) -> bool {
+        self.mode == Mode::Broker
+    }
+
+    pub(super) fn driver_settings(&self) -> Result<tiberius::Config> {
+        // The driver's message could quote a part of the password.
+        tiberius::Config::from_ado_string(self.connection.expose()).map_err(|_| {
+            Error::usage("expected a connection string such as \"Server=HOST,1433;Database=NAME;User Id=…;Password=…\"")
+                .hint("Put a value that has `;` or `=` in single quotes. Give only one of the `TrustServerCertificate` settings.")
+        })
+    }
+
+    pub(super) fn may_name_instance(&self) -> bool {
+        self.connection.expose().contains('\\')
+    }
+
+    /// The pause between two looks at the database.
+    pub(super) fn every(&self) -> Duration {
+        let default = match self.mode {
+            Mode::Cdc => Duration::from_secs(1),
+            Mode::Audit | Mode::Broker => Duration::from_secs(5),
+            Mode::Incremental => Duration::from_secs(60),
+            Mode::Full => Duration::MAX,
+        };
+        self.every.map_or(default, |span| span.0)
+    }
+
+    pub(super) fn connections(&self) -> usize {
+        self.connections.map_or(CONNECTIONS, |count| count.get().into())
+    }
+
+    pub(super) fn range_rows(&self) -> u32 {
+        self.range_rows.map_or(RANGE_ROWS, u32::from)
+    }
+
+    pub(super) fn overlap(&self) -> Duration {
+        self.overlap.map_or(OVERLAP, |span| span.0)
+    }
+
+    pub(super) fn queue(&self) -> ObjectName {
+        ObjectName::parse(self.queue.as_deref().unwrap_or(QUEUE))
+    }
+}

@@ -1,0 +1,236 @@
+//! A blocking connection that follows redirects and reconnects.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::TryStreamExt;
+use tiberius::error::Error as DriverError;
+use tiberius::{AuthMethod, Client, QueryItem, SqlBrowser, ToSql};
+use tidewell_model::{Context, Error, Result};
+use tokio::net::TcpStream;
+use tokio::runtime::{Builder, Runtime};
+use tokio_util::compat::{Compat, TokioAsyncWriteCompatExt};
+
+use super::Config;
+use super::row::Row;
+use super::sql::Query;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// A sort or a wait for a lock can keep the server silent for long.
+const SILENCE_MAX: Duration = Duration::from_secs(600);
+/// How long a server that has answered before may be away, as in a failover.
+const OUTAGE_MAX: Duration = Duration::from_secs(300);
+const REDIRECTS_MAX: usize = 5;
+/// The most that SQL Server allows on an encrypted connection.
+const PACKET_BYTES: u32 = 16_383;
+const SQL_BROWSER_PORT: &str = ":1434";
+const CANNOT_OPEN_DATABASE: u32 = 4060;
+const LOGIN_FAILED: u32 = 18456;
+/// Deadlocks, lock timeouts, killed sessions, shutdowns, failovers, and Azure's throttling and moves.
+const TRANSIENT_ERRORS: [u32; 20] = [
+    596, 601, 922, 927, 976, 978, 983, 1205, 1222, 4221, 6005, 10928, 10929, 40143, 40197, 40501, 40613, 49918, 49919,
+    49920,
+];
+
+/// Why one attempt failed. Only the driver's failures can be worth another.
+pub enum Failure {
+    Driver(DriverError),
+    Final(Error),
+}
+
+pub type Attempt<T> = Result<T, Failure>;
+
+pub struct Connection {
+    config: Arc<Config>,
+    client: Option<Client<Compat<TcpStream>>>,
+    runtime: Runtime,
+    /// When a query last ended well or gave a row. Until one has, a failure is more likely a mistake than an outage.
+    last_answer: Option<Instant>,
+}
+
+impl Connection {
+    /// Connects when it is first used.
+    pub fn new(config: &Arc<Config>) -> Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        Ok(Self { config: config.clone(), client: None, runtime, last_answer: None })
+    }
+
+    /// Another connection to the same database.
+    pub fn another(&self) -> Result<Self> {
+        Ok(Self { last_answer: self.last_answer, ..Self::new(&self.config)? })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn rows(&mut self, query: &Query) -> Result<Vec<Row>> {
+        self.retrying(|connection| connection.try_rows(query))
+    }
+
+    /// The first row. With none, every value is null.
+    pub fn row(&mut self, query: &Query) -> Result<Row> {
+        Ok(self.rows(query)?.into_iter().next().unwrap_or_default())
+    }
+
+    pub fn try_rows(&mut self, query: &Query) -> Attempt<Vec<Row>> {
+        let mut rows = Vec::new();
+        self.stream(query, |row| {
+            rows.push(row);
+            Ok(())
+        })?;
+        Ok(rows)
+    }
+
+    /// Runs `attempt` again after a failure that can heal. It must pick up from where it got to.
+    pub fn retrying<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Attempt<T>) -> Result<T> {
+        let (start, mut pause) = (Instant::now(), Duration::from_millis(10));
+        loop {
+            let cause = match attempt(self) {
+                Ok(value) => return Ok(value),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Driver(cause)) => cause,
+            };
+            let outage = self.last_answer.map_or(start, |answer| answer.max(start)).elapsed();
+            if !self.may_heal(&cause) || outage > OUTAGE_MAX {
+                return Err(self.explain(cause));
+            }
+            tracing::warn!("trying SQL Server again after: {}", describe(&cause));
+            pause = (2 * pause).min(outage + Duration::from_millis(20)).min(Duration::from_secs(5));
+            std::thread::sleep(pause);
+        }
+    }
+
+    /// Hands over rows as they arrive. An error can come after them, so they are all there only on `Ok`.
+    pub fn stream(&mut self, query: &Query, mut each: impl FnMut(Row) -> Result<()>) -> Attempt<()> {
+        // A client that fails midway is out of step with its server, and is not put back.
+        let mut client = self.client.take().map_or_else(|| self.connect(), Ok)?;
+        let mut has_rows = false;
+        let outcome = self.runtime.block_on(async {
+            let parameters: Vec<_> = query.parameters.iter().map(|parameter| parameter as &dyn ToSql).collect();
+            // A transaction must not begin or end inside `sp_executesql`, which binding goes through.
+            let mut items = match &parameters[..] {
+                [] => client.simple_query(&query.text).await?,
+                _ => client.query(&query.text, &parameters).await?,
+            };
+            while let Some(item) = items.try_next().await? {
+                if let QueryItem::Row(row) = item {
+                    has_rows = true;
+                    each(row.into())?;
+                }
+            }
+            Ok(())
+        });
+        if has_rows || outcome.is_ok() {
+            self.last_answer = Some(Instant::now());
+        }
+        self.client = outcome.is_ok().then_some(client);
+        outcome
+    }
+
+    fn connect(&self) -> Attempt<Client<Compat<TcpStream>>> {
+        let mut settings = self.config.driver_settings()?;
+        settings.packet_size(PACKET_BYTES);
+        settings.command_timeout(Some(SILENCE_MAX));
+        if let Some(token) = self.access_token()? {
+            settings.authentication(AuthMethod::aad_token(token));
+        }
+        let mut redirects = 0;
+        loop {
+            // The driver would take a port that comes with an instance's name for the browser's.
+            let is_direct =
+                redirects > 0 || self.config.may_name_instance() && !settings.get_addr().ends_with(SQL_BROWSER_PORT);
+            match self.runtime.block_on(log_in(settings.clone(), is_direct)) {
+                Err(DriverError::Routing { host, port }) if redirects < REDIRECTS_MAX => {
+                    settings.host(host.split('\\').next().unwrap_or_default());
+                    settings.port(port);
+                    redirects += 1;
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
+    }
+
+    /// Tokens expire, so the command is run for each login.
+    fn access_token(&self) -> Result<Option<String>> {
+        let Some((program, arguments)) = self.config.access_token_command.split_first() else {
+            return Ok(self.config.access_token.as_ref().map(|token| token.expose().to_string()));
+        };
+        let mut command = Command::new(program);
+        let output = command.args(arguments).stderr(std::process::Stdio::inherit()).output();
+        let output = output.context(|| format!("could not run {program:?}, the `access_token_command`"))?;
+        if !output.status.success() {
+            return Err(Error::new(format!("{program:?}, the `access_token_command`, ended with {}", output.status)));
+        }
+        Ok(Some(String::from_utf8_lossy(&output.stdout).trim().to_string()))
+    }
+
+    fn may_heal(&self, cause: &DriverError) -> bool {
+        match cause {
+            DriverError::Server(error) if TRANSIENT_ERRORS.contains(&error.code()) => true,
+            _ if self.last_answer.is_none() => false,
+            DriverError::Server(error) => error.code() == CANNOT_OPEN_DATABASE,
+            // A connection that is cut mid-row or mid-handshake shows as any of these.
+            DriverError::Io { .. } | DriverError::Protocol(_) | DriverError::Tls(_) => true,
+            _ => false,
+        }
+    }
+
+    fn explain(&self, cause: DriverError) -> Error {
+        let address = self.config.driver_settings().map(|settings| settings.get_addr()).unwrap_or_default();
+        let error = Error::new(format!("SQL Server at {address} failed")).detail(describe(&cause));
+        match cause {
+            DriverError::Io { .. } | DriverError::Tls(_) if cause.to_string().contains("certificate") => error.hint(
+                "Add `TrustServerCertificateCA=FILE` to the connection string, or `TrustServerCertificate=true` to \
+                 accept any certificate.",
+            ),
+            DriverError::Io { .. } => {
+                error.hint("Check `Server=HOST,PORT` in the connection string, and the firewall.")
+            }
+            DriverError::Utf16 | DriverError::Encoding(_) => {
+                error.hint("A text value is not valid Unicode. Declare its column as \"binary\" to keep its bytes.")
+            }
+            _ if cause.code() == Some(LOGIN_FAILED) => {
+                error.hint("Check `User Id` and `Password`, or the access token. Windows logins are not supported.")
+            }
+            _ if cause.code() == Some(CANNOT_OPEN_DATABASE) => {
+                error.hint("Check `Database`, and that the login has a user there.")
+            }
+            _ => error,
+        }
+    }
+}
+
+async fn log_in(settings: tiberius::Config, is_direct: bool) -> tiberius::Result<Client<Compat<TcpStream>>> {
+    let socket = tokio::time::timeout(CONNECT_TIMEOUT, async {
+        if is_direct {
+            Ok(TcpStream::connect(settings.get_addr()).await?)
+        } else {
+            TcpStream::connect_named(&settings).await
+        }
+    });
+    let socket = socket.await.map_err(std::io::Error::from)??;
+    socket.set_nodelay(true)?;
+    Client::connect(settings, socket.compat_write()).await
+}
+
+fn describe(cause: &DriverError) -> String {
+    match cause {
+        DriverError::Server(error) => format!("{} (error {})", error.message(), error.code()),
+        DriverError::Io { message, .. } => message.clone(),
+        other => other.to_string(),
+    }
+}
+
+impl From<DriverError> for Failure {
+    fn from(cause: DriverError) -> Self {
+        Self::Driver(cause)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}

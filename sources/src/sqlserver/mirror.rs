@@ -1,0 +1,97 @@
+//! A digest of each row that the lake holds for a table, to tell real changes from rows that were only read again.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use tidewell_model::{Key, Op, Result, digests};
+
+use super::page::{Entry, Page};
+use super::table::Table;
+use crate::{Catalog, CurrentRows, Decoder, Payload, SourceSpec};
+
+pub struct Mirror {
+    rows: HashMap<Key, Known>,
+    /// Gives rows the types, and so the keys and digests, that they would have in the lake.
+    decoder: Decoder,
+}
+
+/// A row's key and its digest.
+type Identity = (Key, u64);
+
+struct Known {
+    digest: u64,
+    is_seen: bool,
+}
+
+impl Mirror {
+    /// Only the columns that `compares` accepts count.
+    pub fn of_lake(
+        lake: &dyn CurrentRows,
+        spec: &SourceSpec,
+        table: &str,
+        compares: impl Fn(&str) -> bool,
+    ) -> Result<Self> {
+        let mut rows = HashMap::default();
+        lake.scan(table, &mut |batch| {
+            let columns = batch.schema.columns.iter().cloned().zip(batch.columns.iter().cloned());
+            let (columns, arrays): (Vec<_>, Vec<_>) = columns.filter(|(column, _)| compares(&column.name)).unzip();
+            let digests = digests(&columns, &arrays, batch.len())?.into_iter().enumerate();
+            rows.extend(digests.map(|(row, digest)| (batch.key(row), Known { digest: digest as u64, is_seen: false })));
+            Ok(())
+        })?;
+        Ok(Self { rows, decoder: Decoder::new(Arc::new(Catalog::new(spec.clone(), [])?)) })
+    }
+
+    /// Keeps the reads and deletes that change something, with each read turned into an insert or an update.
+    /// A row that does not fit the table has no key, and is kept so that it gets rejected.
+    pub fn compare(&mut self, table: &Arc<Table>, entries: Vec<Entry>) -> Result<Vec<(Option<Key>, Entry)>> {
+        let mut changes = Vec::new();
+        for (identity, entry) in self.identify(table, entries)? {
+            let op = match (identity, entry.op) {
+                (None, op) => Some(op),
+                (Some((key, _)), Op::Delete) => self.rows.remove(&key).map(|_| Op::Delete),
+                (Some((key, digest)), _) => match self.rows.insert(key, Known { digest, is_seen: true }) {
+                    Some(known) => (known.digest != digest).then_some(Op::Update),
+                    None => Some(Op::Insert),
+                },
+            };
+            changes.extend(op.map(|op| (identity.map(|(key, _)| key), Entry { op, ..entry })));
+        }
+        Ok(changes)
+    }
+
+    pub fn keys(&mut self, table: &Arc<Table>, entries: Vec<Entry>) -> Result<Vec<Key>> {
+        Ok(self.identify(table, entries)?.into_iter().filter_map(|(identity, _)| Some(identity?.0)).collect())
+    }
+
+    /// Starts a pass over the whole table.
+    pub fn forget_seen(&mut self) {
+        self.rows.values_mut().for_each(|known| known.is_seen = false);
+    }
+
+    pub fn see(&mut self, key: Key) {
+        self.rows.entry(key).and_modify(|known| known.is_seen = true);
+    }
+
+    /// Ends a pass, and forgets the keys that it did not come across.
+    pub fn take_unseen(&mut self) -> HashSet<Key> {
+        self.rows.extract_if(|_, known| !known.is_seen).map(|(key, _)| key).collect()
+    }
+
+    fn identify(&mut self, table: &Arc<Table>, mut entries: Vec<Entry>) -> Result<Vec<(Option<Identity>, Entry)>> {
+        // A rejected row is missing from the batch, so each carries its number in its position.
+        (0u32..)
+            .zip(&mut entries)
+            .for_each(|(number, entry)| entry.position[..4].copy_from_slice(&number.to_be_bytes()));
+        let mut identities = vec![None; entries.len()];
+        let page = Arc::new(Page { table: table.clone(), entries });
+        let decoded = self.decoder.decode(super::progress::PARTITION, &Payload::Rows(Box::new(page.clone())), 0)?;
+        for (_, batch) in decoded.batches {
+            for (row, digest) in digests(&batch.schema.columns, &batch.columns, batch.len())?.into_iter().enumerate() {
+                let number = u32::from_be_bytes(*batch.position(row).first_chunk().expect("it was put there above"));
+                identities[number as usize] = Some((batch.key(row), digest as u64));
+            }
+        }
+        Ok(identities.into_iter().zip(Arc::into_inner(page).expect("the decoder keeps no rows").entries).collect())
+    }
+}

@@ -1,0 +1,140 @@
+//! The `sqlserver` source, which reads a database directly.
+//!
+//! ```text
+//!            ┌─ cdc ── change tables ──────────────────────────┐
+//! reader ────┼─ loads ── scan ──────────────────────┐          ├─► outbox ─► partition
+//! (a thread) └─ poll ── cursor, audit, broker ──► mirror ──────┘
+//! ```
+//!
+//! All modes share the connection, the catalog (`table`, `column`) and the paging (`scan`). The reader gives each
+//! change once, in order for its table, and says where a commit may fall. So nothing waits for a watermark.
+
+mod cdc;
+mod check;
+mod column;
+mod config;
+mod connection;
+mod database;
+mod mirror;
+mod outbox;
+mod page;
+mod poll;
+mod progress;
+mod reader;
+mod row;
+mod scan;
+mod setup;
+mod sql;
+mod status;
+mod survey;
+mod table;
+mod verify;
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel, sync_channel};
+
+use tidewell_model::{Error, Result};
+
+pub use self::config::Config;
+use self::config::Mode;
+use self::connection::Connection;
+use self::outbox::Outbox;
+use self::progress::{PARTITION, Progress};
+use self::reader::Reader;
+pub use self::survey::{Survey, SurveyedTable};
+use crate::{Catalog, Chunk, Connector, Finding, Health, Offsets, Opening, Partition, SourceSpec};
+
+/// How many pages the reader may be ahead of the workers.
+const PAGES_AHEAD: usize = 4;
+
+pub struct SqlServer {
+    config: Arc<Config>,
+    catalog: Arc<Catalog>,
+    opening: Opening,
+    /// Tells the reader of commits, once it has been started.
+    commits: Option<Sender<u64>>,
+}
+
+/// The workers' end of the reader. `None` comes after its last chunk.
+struct Pages {
+    chunks: Receiver<Result<Option<Chunk>>>,
+    has_ended: bool,
+}
+
+impl SqlServer {
+    /// Connects to nothing yet.
+    pub fn new(config: &Config, spec: &SourceSpec, opening: Opening) -> Result<Self> {
+        Ok(Self {
+            config: Arc::new(config.clone()),
+            catalog: Arc::new(Catalog::new(spec.clone(), [])?),
+            opening,
+            commits: None,
+        })
+    }
+}
+
+impl Connector for SqlServer {
+    fn discover(&mut self) -> Result<Vec<Box<dyn Partition>>> {
+        if self.commits.is_some() || !self.opening.owns(PARTITION) {
+            return Ok(Vec::new());
+        }
+        let ((commits, committed), (sender, chunks)) = (channel(), sync_channel(PAGES_AHEAD));
+        self.commits = Some(commits);
+        let Opening { offsets, once, current, reload, .. } = self.opening.clone();
+        let (config, catalog) = (self.config.clone(), self.catalog.clone());
+        let outbox =
+            Outbox::new(Progress::from_offsets(&offsets)?, catalog.clone(), current, sender.clone(), committed);
+        let mut reader = Reader { connection: Connection::new(&config)?, config, catalog, outbox, once, reload };
+        // The thread ends by itself when it next finds that its channels have closed.
+        std::thread::Builder::new()
+            .name("sqlserver".into())
+            .spawn(move || sender.send(reader.run().map(|()| None)).is_ok())?;
+        Ok(vec![Box::new(Pages { chunks, has_ended: false })])
+    }
+
+    fn committed(&mut self, offsets: &Offsets) -> Result<()> {
+        if let Some(commits) = self.commits.as_ref().filter(|_| offsets.contains_key(PARTITION)) {
+            // The reader may have finished.
+            _ = commits.send(Progress::from_offsets(offsets)?.step);
+        }
+        Ok(())
+    }
+
+    fn check(&mut self) -> Result<Vec<Finding>> {
+        check::check(&self.config, &self.catalog, &self.opening.offsets)
+    }
+
+    fn verify(&mut self) -> Result<Vec<Finding>> {
+        verify::verify(&self.config, &self.catalog, &self.opening.offsets, &*self.opening.current)
+    }
+
+    fn health(&mut self) -> Result<Option<Health>> {
+        status::health(&self.config, &self.catalog, &self.opening.offsets)
+    }
+
+    fn poll_every(&self) -> std::time::Duration {
+        std::time::Duration::from_millis(1)
+    }
+}
+
+impl Partition for Pages {
+    fn name(&self) -> &str {
+        PARTITION
+    }
+
+    fn read(&mut self, _bytes_max: usize) -> Result<Option<Chunk>> {
+        match self.chunks.try_recv() {
+            Ok(chunk) => chunk.inspect(|chunk| self.has_ended = chunk.is_none()),
+            Err(TryRecvError::Disconnected) if !self.has_ended => Err(Error::new("the reader of SQL Server has died")),
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    fn backlog(&self) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,147 @@
+//! The modes that have no log to read. Each finds rows that may have changed, and the lake's mirror tells which did.
+//!
+//! Reading a row twice is therefore harmless, and all of them lean on that. A table's mark is taken before it is
+//! loaded, and moves only after what it covers has been sent.
+
+pub mod audit;
+pub mod broker;
+pub mod incremental;
+mod messages;
+mod read_back;
+mod rowversion;
+
+use std::sync::Arc;
+
+use tidewell_model::{Context, Error, Result};
+
+use super::connection::Connection;
+use super::database::Database;
+use super::outbox::now_micros;
+use super::progress::{Progress, needs_reload};
+use super::reader::Reader;
+use super::table::{self, Table};
+use super::{Config, Mode};
+use crate::Finding;
+
+pub fn follow(reader: &mut Reader) -> Result<()> {
+    // A queue's transaction stays open until the lake commits, so it has a connection of its own.
+    let mut receiver = reader.connection.another()?;
+    loop {
+        let started = std::time::Instant::now();
+        // Tables are looked up afresh in each round, which is how new columns and new tables are found.
+        let database = Database::read(&mut reader.connection)?;
+        let tables = plan(reader, &database)?;
+        let (loaded, rest): (Vec<_>, Vec<_>) =
+            tables.iter().cloned().partition(|table| reader.outbox.progress.tables[table.name()].load.is_some());
+        reader.load(&loaded, |_, _| {})?;
+        match reader.config.mode {
+            Mode::Cdc | Mode::Full => reader.compare(&rest)?,
+            Mode::Incremental => {
+                rest.iter().try_for_each(|table| incremental::poll(reader, table).context(|| table.unreadable()))?
+            }
+            Mode::Audit => {
+                tables.iter().try_for_each(|table| audit::poll(reader, table).context(|| table.unreadable()))?
+            }
+            Mode::Broker => broker::drain(reader, &mut receiver, &tables)?,
+        }
+        sweep_if_due(reader, &rest)?;
+        reader.outbox.save()?;
+        if reader.once {
+            return Ok(());
+        }
+        if reader.config.mode == Mode::Full {
+            reader.outbox.drop_mirrors();
+        }
+        reader.outbox.pause(reader.config.every().saturating_sub(started.elapsed()))?;
+    }
+}
+
+fn plan(reader: &mut Reader, database: &Database) -> Result<Vec<Arc<Table>>> {
+    let Reader { connection, config, outbox, catalog, reload, .. } = reader;
+    if config.mode == Mode::Broker {
+        broker::require_queue(connection, config, database)?.map_or(Ok(()), |finding| Err(finding.into_error()))?;
+    }
+    let (fork, reloaded) = (database.recovery_fork(connection)?, std::mem::take(reload));
+    let mut tables = Vec::new();
+    for wanted in table::wanted(&table::listed(connection)?, catalog, |_| true)? {
+        let table = Table::describe(connection, wanted)?;
+        unfit(connection, config, database, &table)?.map_or(Ok(()), |finding| Err(finding.into_error()))?;
+        if reloaded.iter().any(|name| name == table.name()) || !outbox.progress.tables.contains_key(table.name()) {
+            let mark = match config.mode {
+                Mode::Incremental => incremental::next_mark(connection, &table)?,
+                Mode::Audit => Some(rowversion::bound(connection)?),
+                _ => None,
+            };
+            let progress = outbox.progress.restart(table.name(), basis(config, &table))?;
+            (progress.mark, progress.fork, progress.swept_at) = (mark, fork.clone(), Some(now_micros()));
+        } else if let Some(fault) = fault(config, &outbox.progress, fork.as_deref(), &table) {
+            if reloaded.is_empty() {
+                return Err(fault);
+            }
+            tracing::warn!("{}", fault.reason());
+            continue;
+        }
+        tables.push(Arc::new(table));
+    }
+    Ok(tables)
+}
+
+fn basis(config: &Config, table: &Table) -> String {
+    let detail = match config.mode {
+        Mode::Incremental => incremental::cursor(table).map(|column| format!(" on {}", column.name)),
+        Mode::Audit => Some(format!(" in {}", audit::name(table))),
+        _ => None,
+    };
+    config.mode.basis(table.source()) + &detail.unwrap_or_default()
+}
+
+/// Why a table can't be followed from where the lake stands, if it can't.
+pub fn fault(config: &Config, progress: &Progress, fork: Option<&str>, table: &Table) -> Option<Error> {
+    let progress = progress.tables.get(table.name())?;
+    let is_restored = config.mode != Mode::Full && progress.fork.as_deref() != fork;
+    let restore =
+        is_restored.then(|| needs_reload(table.name(), "the database was restored, so rows have changed unseen"));
+    progress.require_basis(table.name(), &basis(config, table)).err().or(restore)
+}
+
+/// What keeps a table from being read in this mode, if anything.
+pub fn unfit(
+    connection: &mut Connection,
+    config: &Config,
+    database: &Database,
+    table: &Table,
+) -> Result<Option<Finding>> {
+    let uses_rowversion = config.mode == Mode::Audit
+        || config.mode == Mode::Incremental && incremental::cursor(table).is_some_and(|column| column.is_rowversion());
+    let (source, name) = (table.source(), table.name());
+    let problem =
+        |problem: String, hint: &str| Some(Finding::problem(problem).hint(format!("{hint} under [tables.{name}].")));
+    Ok(match config.mode {
+        _ if table.key.is_empty() => problem(format!("{source} has no key to compare its rows by"), "Set `key`"),
+        _ if uses_rowversion && database.is_read_only => Some(
+            Finding::problem("a read-only replica can't tell which rowversions are still to be committed")
+                .hint("Connect to the primary."),
+        ),
+        Mode::Incremental if incremental::cursor(table).is_none() => problem(
+            format!("{source} has no rowversion or date column to follow"),
+            "Set `cursor` to one that is not excluded",
+        ),
+        Mode::Audit | Mode::Broker if !table.named(&table.key).all(|column| column.can_bind()) => {
+            problem(format!("rows of {source} can't be looked up by a key of this type"), "Set another `key`")
+        }
+        Mode::Audit => audit::unfit(connection, database, table)?,
+        _ => None,
+    })
+}
+
+fn sweep_if_due(reader: &mut Reader, tables: &[Arc<Table>]) -> Result<()> {
+    let (Some(every), now) = (reader.config.sweep_every, now_micros()) else { return Ok(()) };
+    let progress = &reader.outbox.progress.tables;
+    let is_due = |table: &&Arc<Table>| {
+        progress[table.name()].swept_at.is_none_or(|last| now - last >= every.0.as_micros() as i64)
+    };
+    let due: Vec<_> = tables.iter().filter(is_due).cloned().collect();
+    reader.sweep(&due)?;
+    due.iter().for_each(|table| reader.outbox.progress.table(table.name()).swept_at = Some(now));
+    Ok(())
+}

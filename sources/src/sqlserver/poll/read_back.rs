@@ -1,0 +1,85 @@
+//! Completes events that carry only a key, from the table or from the user's query.
+//!
+//! What happened to a key is not taken from its event but from the row as it is now, so the order of events and their
+//! repeats make no difference.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use tidewell_model::{Error, Op, Result};
+
+use crate::Commit;
+use crate::sqlserver::page::{Entry, Pager, Refused, Rowless};
+use crate::sqlserver::reader::Reader;
+use crate::sqlserver::sql::{Query, list, quote};
+use crate::sqlserver::table::{KeyText, Table, key_text};
+
+/// Values to bind in one query. SQL Server allows 2,100, but is slow to compile long lists.
+const PARAMETERS_MAX: usize = 500;
+
+pub struct Event {
+    pub key: KeyText,
+    /// UTC microseconds.
+    pub time: Option<i64>,
+}
+
+pub fn complete(reader: &mut Reader, table: &Arc<Table>, mut events: Vec<Event>) -> Result<()> {
+    let mut seen = HashSet::default();
+    // Of a key's events, the last has the time of the row that will be read.
+    events.reverse();
+    events.retain(|event| seen.insert(event.key.clone()));
+    events.reverse();
+    events.chunks(PARAMETERS_MAX / table.key.len()).try_for_each(|events| look_up(reader, table, events))
+}
+
+fn look_up(reader: &mut Reader, table: &Arc<Table>, events: &[Event]) -> Result<()> {
+    let (Reader { connection, outbox, .. }, query) = (reader, select(table, events));
+    let (width, places) = (table.key.len(), table.places(&table.key));
+    connection.retrying(|connection| {
+        let (mut pager, mut rowless) = (Pager::new(), Rowless::default());
+        connection.stream(&query, |mut row| {
+            let (found, asked) = (row.split_off(1 + width), row.split_off(1));
+            let event = events
+                .get(row.int(0) as usize)
+                .ok_or_else(|| Error::new("a row came for a key that was not asked for"))?;
+            if (0..width).any(|place| asked.is_null(place)) {
+                let error = Error::new(format!("{:?} does not fit the key of {}", event.key, table.source()));
+                rowless.refused.push(Refused { place: "a key".into(), body: serde_json::to_vec(&event.key)?, error });
+                return Ok(());
+            }
+            let exists = !found.is_null(places[0]);
+            // A collation can find a row under another spelling of its key. To the lake that is another key.
+            let is_gone = !exists || key_text(&asked, 0..width) != key_text(&found, places.iter().copied());
+            let delete = is_gone.then(|| Entry { op: Op::Delete, is_bare: true, ..Entry::read(asked.spread(&places)) });
+            delete.into_iter().chain(exists.then(|| Entry::read(found))).try_for_each(|entry| {
+                let page = pager.push(entry.memory_bytes(), Entry { time: event.time, ..entry });
+                page.map_or(Ok(()), |page| outbox.observe(table, page))
+            })
+        })?;
+        outbox.observe(table, pager.rest())?;
+        if !rowless.refused.is_empty() {
+            outbox.send(rowless, Commit::Allowed)?;
+        }
+        Ok(())
+    })
+}
+
+/// Gives each event's number, its key as the server reads it, and the row or else nulls.
+fn select(table: &Table, events: &[Event]) -> Query {
+    let key = || table.named(&table.key);
+    Query::build(|query| {
+        let values = events.iter().enumerate().map(|(number, event)| {
+            format!("({number}, {})", list(key().zip(&event.key).map(|(column, value)| column.bind(value, query))))
+        });
+        let equal: Vec<_> = key().map(|column| format!("{} = {}", column.within("t"), column.within("k"))).collect();
+        format!(
+            "SELECT k.[#], {}, {} FROM (VALUES {}) AS k ([#], {}) LEFT JOIN {} ON {} ORDER BY k.[#]",
+            table.select_only(&table.key, "k"),
+            table.select_list(),
+            list(values),
+            list(key().map(|column| quote(&column.name))),
+            table.relation(),
+            equal.join(" AND ")
+        )
+    })
+}

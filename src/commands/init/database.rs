@@ -1,0 +1,51 @@
+//! A config for the tables of a SQL Server database.
+
+use tidewell_model::{Error, Result};
+use tidewell_sources::sqlserver::{Survey, SurveyedTable};
+use tidewell_sources::table_name;
+
+use super::{LAKE, bare, list, quoted};
+
+pub fn is_connection_string(text: &str) -> bool {
+    let keys = text.split(';').filter_map(|pair| pair.split_once('='));
+    keys.map(|(key, _)| key.trim().to_lowercase()).any(|key| key == "server" || key == "data source")
+}
+
+/// `${NAME}` in the connection string reads the environment, and stays as it is in the config.
+pub fn config_for(connection: &str) -> Result<String> {
+    let Survey { tables, time_zone } =
+        Survey::of(tidewell_dataflows::expanded(connection).map_err(Error::usage)?.into())?;
+    let mut text = format!(
+        "# Run with: tidewell run THIS_FILE\n\n{LAKE}\n[sources.database]\nkind = \"sqlserver\"\n\
+         # `Password=${{NAME}}` reads the password from the environment, and keeps it out of this file.\n\
+         connection = {}\n",
+        serde_json::Value::from(connection)
+    );
+    let uses_cdc = tables.iter().any(|table| table.is_captured);
+    text += &match (uses_cdc, time_zone) {
+        (true, Some(zone)) => {
+            format!("time_zone = \"{zone}\"  # a guess: name the server's real zone, for daylight saving\n")
+        }
+        (true, None) => String::new(),
+        (false, _) => {
+            "mode = \"full\"  # no table has CDC; with \"cdc\" here, `tidewell check` prints what enables it\n\
+                       # every = \"1h\"\n"
+                .to_string()
+        }
+    };
+    for SurveyedTable { name: from, key, is_captured } in &tables {
+        let is_ambiguous = tables.iter().filter(|other| table_name(&other.name) == table_name(from)).count() > 1;
+        let name = bare(&table_name(&if is_ambiguous { from.replace('.', "_") } else { from.clone() }));
+        let (note, off) = match (uses_cdc, key.is_empty()) {
+            (true, _) if !is_captured => {
+                ("No CDC. Uncomment it, and `tidewell check` prints what enables it.".into(), "# ")
+            }
+            (true, true) => ("No key, so it has history only.".into(), ""),
+            (false, true) => ("No key. Uncomment it, and set `key`.".into(), "# "),
+            (_, false) => (format!("Its key is {}.", list(key)), ""),
+        };
+        text +=
+            &format!("\n# {note}\n{off}[tables.{name}]\n{off}source = \"database\"\n{off}from = {}\n", quoted(from));
+    }
+    Ok(text)
+}

@@ -1,0 +1,92 @@
+//! `init`, `check` and `verify`, and mistakes in a config.
+
+use super::*;
+
+fn init(shop: &Shop) -> String {
+    let config = shop.project.tidewell(&["init", &shop.connection]).ok();
+    shop.project.write("pipeline.toml", &config);
+    config
+}
+
+#[test]
+fn init_lists_the_tables_in_a_config_that_works() {
+    let schema = format!("{ORDERS} CREATE TABLE [Order Lines] (n int NOT NULL UNIQUE); CREATE TABLE notes (n int)");
+    let shop = Shop::new(&format!("{schema}; INSERT INTO [Order Lines] VALUES (7)"));
+    assert_says(&init(&shop), &["mode = \"full\"", "\n[tables.orders]", "# [tables.notes]"]);
+    shop.run();
+    assert_eq!(shop.current("order_lines", "n"), ["7"]);
+
+    let mut shop = Shop::on_standin(&format!("{schema}; EXEC standin.set_clock '2026-07-01 12:00:00 +02:00'"))
+        .capturing(&["orders"]);
+    assert_says(&init(&shop), &["time_zone = \"Etc/GMT-2\"", "# [tables.order_lines]"]);
+    shop.apply("INSERT INTO orders VALUES (1, 'a')");
+    assert!(shop.changes("orders", "all", "_time")[0].starts_with("2026-07-01T10:"));
+}
+
+#[test]
+fn check_prints_what_an_administrator_must_run() {
+    let mut shop = Shop::new(ORDERS);
+    let login = format!("reader_{}", shop.database);
+    shop.sql.run(&format!(
+        "CREATE LOGIN {login} WITH PASSWORD = 'Reads-only-1'; CREATE USER {login} FOR LOGIN {login};
+         GRANT VIEW DEFINITION TO {login}"
+    ));
+    shop.connection += &format!(";User Id={login};Password=Reads-only-1");
+    shop.configure("", &["orders"]);
+    assert_says(
+        &shop.ends_with(1, "check"),
+        &["sp_cdc_enable_db", "sp_cdc_enable_table", "GRANT SELECT ON [dbo].[orders]"],
+    );
+    assert!(!shop.project.path("lake").exists());
+    shop.follow_advice();
+    shop.ends_with(0, "check");
+    shop.apply("INSERT INTO orders VALUES (1, 'a')");
+    shop.assert_equal("orders", "id, item");
+}
+
+#[test]
+fn check_warns_of_what_would_surprise() {
+    let mut shop =
+        Shop::new("CREATE TABLE orders (id int, item varchar(9) COLLATE Latin1_General_BIN2)").capturing(&["orders"]);
+    shop.sql.run("ALTER TABLE orders ADD size int; EXEC sys.sp_cdc_change_job @job_type = N'cleanup', @retention = 60");
+    let warnings =
+        ["kept for 1h", "@retention = 4320", "has no key", "does not capture [\"size\"]", "another collation"];
+    assert_says(&shop.ends_with(0, "check"), &warnings);
+}
+
+#[test]
+fn verify_tells_lag_from_damage() {
+    let mut shop =
+        Shop::on_standin(&format!("{ORDERS} INSERT INTO orders VALUES (1, 'a'), (2, 'b')")).capturing(&["orders"]);
+    shop.run();
+    shop.sql.run("DELETE FROM orders WHERE id = 1; UPDATE orders SET item = 'c'; INSERT INTO orders VALUES (3, 'd')");
+    assert_says(&shop.ends_with(0, "verify"), &["equals the 2 rows of dbo.orders, but for 3"]);
+    // Like a partition switch, this leaves changes that no change row tells of.
+    shop.apply("DELETE FROM cdc.dbo_orders_CT");
+    assert_says(&shop.ends_with(1, "verify"), &["1 missing, 1 extra, 1 different", "tidewell reload"]);
+    shop.ends_with(0, "reload orders");
+    shop.ends_with(0, "verify");
+}
+
+#[test]
+fn mistakes_are_named() {
+    let shop = Shop::new(&format!(
+        "{ORDERS} CREATE TABLE sums (n int, id AS n + 1 PERSISTED PRIMARY KEY)\nGO\nCREATE SCHEMA old\nGO\nCREATE TABLE old.orders (id int)"
+    ))
+    .capturing(&["sums"]);
+    let cases: [(&str, &[&str], &str); 9] = [
+        ("mode = \"cdcc\"", &["orders"], "line 7"),
+        ("overlap = \"1m\"", &["orders"], "[incremental]"),
+        ("format = \"json\"", &["orders"], "sources.db.format"),
+        ("time_zone = \"Mars/Olympus\"", &["orders"], "sources.db.time_zone"),
+        ("", &["orders\nquery = \"SELECT 1\""], "tables.orders.query"),
+        ("", &["ordres"], "The login can see: dbo.orders, dbo.sums, old.orders"),
+        ("", &["orders"], "would mix dbo.orders and old.orders"),
+        ("", &["sums"], "not computed"),
+        ("", &["a\nfrom = \"sums\"", "b\nfrom = \"sums\""], "both come from"),
+    ];
+    for (source, tables, phrase) in cases {
+        shop.configure(source, tables);
+        assert_says(&shop.ends_with(2, "run --once"), &[phrase]);
+    }
+}
