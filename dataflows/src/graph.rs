@@ -101,7 +101,7 @@ pub(crate) fn build(
     });
 
     // The send blocks while the committer is behind. If it has failed, the run is ending anyway.
-    let send = move |Json(report)| _ = reports.as_ref().map(|reports| reports.send(report));
+    let send = move |Json(report)| _ = reports.as_ref().map(|reports| reports.send(report).is_ok());
     written.exchange(|_| 0).map(send).probe_with(&handles.probe);
     handles
 }

@@ -35,13 +35,13 @@ pub(crate) enum Rows {
     Encoded(#[serde(with = "serde_bytes")] Vec<u8>),
     /// Within a process, workers share a batch, and each is told its rows.
     #[serde(skip)]
-    Shared(ChangeBatch, Vec<u32>),
+    Shared(Box<ChangeBatch>, Vec<u32>),
 }
 
 impl Rows {
     pub fn open(self) -> Result<(ChangeBatch, Vec<u32>)> {
         match self {
-            Self::Shared(batch, rows) => Ok((batch, rows)),
+            Self::Shared(batch, rows) => Ok((*batch, rows)),
             Self::Encoded(bytes) => ChangeBatch::decode(&bytes).map(|batch| {
                 let rows = (0..batch.len() as u32).collect();
                 (batch, rows)
@@ -83,7 +83,7 @@ impl Outbox {
         (0..batch.len()).for_each(|row| shares[batch.key(row).shard(peers)].push(row as u32));
         for (worker, rows) in shares.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
             let rows = match worker / threads == index / threads {
-                true => Rows::Shared(batch.clone(), rows),
+                true => Rows::Shared(Box::new(batch.clone()), rows),
                 false => Rows::Encoded(batch.take(&rows)?.encode()?),
             };
             self.parcels.push(Parcel { worker, contents: Contents::Rows { table: table.to_string(), rows, are_new } });

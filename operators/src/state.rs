@@ -77,10 +77,12 @@ pub type Update<V> = ((TableKey, ()), Epoch, Version<V>);
 /// Reads the arrangement. It must be told of each epoch that passes, or the arrangement can't merge.
 pub struct State<V: ExchangeData>(TraceAgent<OrdKeySpine<TableKey, Epoch, Version<V>>>);
 
+pub type Versions<'scope, V> = VecCollection<'scope, Epoch, (TableKey, Version<V>), isize>;
+
 /// Each key's newest version, as a collection, and a handle for looking keys up.
 pub fn newest<'scope, V: ExchangeData>(
     updates: StreamVec<'scope, Epoch, Update<V>>,
-) -> (VecCollection<'scope, Epoch, (TableKey, Version<V>), isize>, State<V>) {
+) -> (Versions<'scope, V>, State<V>) {
     let batcher = |_, _| SortOnce { updates: Vec::new(), least_epoch: None };
     let arranged =
         arrange_core::<_, _, _, OrdKeySpine<TableKey, Epoch, Version<V>>>(updates, Pipeline, "State", batcher);

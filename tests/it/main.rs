@@ -2,4 +2,5 @@
 
 mod demo;
 mod sqlserver;
+#[allow(dead_code)]
 mod support;
