@@ -6,12 +6,13 @@ use arrow::array::{
     Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, Int64Array, RecordBatch, StringArray,
     UInt8Array, UInt32Array, new_empty_array, new_null_array,
 };
-use arrow::compute::{FilterBuilder, interleave, take};
+use arrow::compute::{FilterBuilder, take};
 use arrow::datatypes::DataType;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 
 use crate::canonical::Canonical;
+use crate::gather::gather;
 use crate::types::find_column;
 use crate::{Error, Key, Result, Schema, cast, nanos_column, position};
 
@@ -210,10 +211,7 @@ impl ChangeBatch {
             .collect();
         let arrays = (0..sources[0].len()).map(|column| {
             let parts: Vec<&dyn Array> = sources.iter().map(|arrays| arrays[column].as_ref()).collect();
-            if parts.iter().all(|part| part.logical_null_count() == part.len()) {
-                return Ok(new_null_array(parts[0].data_type(), rows.len()));
-            }
-            interleave(&parts, rows)
+            gather(&parts, rows)
         });
         Ok(Self::from_arrays(schema, arrays.collect::<Result<_, _>>()?))
     }

@@ -5,6 +5,7 @@ mod canonical;
 mod cast;
 mod compare;
 mod error;
+mod gather;
 mod history;
 mod key;
 mod ledger;

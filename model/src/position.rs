@@ -11,7 +11,8 @@ use std::cmp::Ordering;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray};
+use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Int16Type, Int64Type, TimeUnit, TimestampMicrosecondType};
 use serde::{Deserialize, Serialize};
 
@@ -93,19 +94,19 @@ pub fn of_events(micros: &[i64], nanos: Option<&ArrayRef>, ids: &ArrayRef) -> Re
     let numbers = ids.data_type().is_integer().then(|| arrow::compute::cast(ids, &DataType::Int64)).transpose()?;
     let numbers = numbers.as_ref().map(|numbers| numbers.as_primitive::<Int64Type>());
     let texts = Canonical::new(ids)?;
-    let mut positions = BinaryBuilder::with_capacity(micros.len(), micros.len() * 48);
-    let mut bytes = Vec::new();
+    let (mut bytes, mut ends) = (Vec::with_capacity(micros.len() * 48), Vec::with_capacity(micros.len() + 1));
+    ends.push(0);
     for (row, time) in micros.iter().enumerate() {
-        bytes.clear();
-        bytes.extend(ordered(*time));
-        bytes.extend(nanos.filter(|nanos| nanos.is_valid(row)).map_or(0, |nanos| nanos.value(row)).to_be_bytes());
+        bytes.extend_from_slice(&ordered(*time));
+        let nanos = nanos.filter(|nanos| nanos.is_valid(row)).map_or(0, |nanos| nanos.value(row));
+        bytes.extend_from_slice(&nanos.to_be_bytes());
         match numbers {
-            Some(numbers) => bytes.extend(ordered(numbers.value(row))),
+            Some(numbers) => bytes.extend_from_slice(&ordered(numbers.value(row))),
             None => texts.write(row, &mut bytes),
         }
-        positions.append_value(&bytes);
+        ends.push(i32::try_from(bytes.len())?);
     }
-    Ok(positions.finish())
+    Ok(BinaryArray::try_new(OffsetBuffer::new(ends.into()), bytes.into(), None)?)
 }
 
 impl std::fmt::Display for Position {

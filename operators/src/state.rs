@@ -121,7 +121,7 @@ impl<V: ExchangeData> State<V> {
     }
 }
 
-/// The stock batcher sorts small chunks and merges them many times over. An epoch's updates come nearly sorted.
+/// The stock batcher sorts small chunks and merges them many times over. One sort of an epoch is much quicker.
 struct SortOnce<V> {
     updates: Vec<Update<V>>,
     least_epoch: Option<Epoch>,
@@ -140,6 +140,8 @@ impl<V: ExchangeData> Extract for SortOnce<V> {
     fn extract<'a>(&'a mut self, upper: AntichainRef<'_, Epoch>) -> (Option<Self::Output>, AntichainRef<'a, Epoch>) {
         let later = self.updates.extract_if(.., |(_, epoch, _)| upper.less_equal(epoch)).collect();
         let mut ready = std::mem::replace(&mut self.updates, later);
+        // Comparing keys alone is quicker than what consolidation does, which then finds them in order.
+        ready.sort_unstable_by_key(|((key, ()), _, _)| *key);
         consolidation::consolidate_updates(&mut ready);
         let mut builder = VecOrdKeyBuilder::with_capacity(ready.len(), 0, ready.len());
         builder.push(&mut ready);

@@ -18,7 +18,7 @@ pub struct Winners {
     bytes: usize,
 }
 
-/// Rows that may become current, sorted by key.
+/// Rows that may become current, in their order in memory, which is the quickest to copy them in.
 #[derive(Clone, Default)]
 pub struct Candidates {
     pub batches: Vec<ChangeBatch>,
@@ -92,20 +92,23 @@ impl Winners {
 
     /// Frees superseded rows. Only batches that are mostly such rows are copied.
     pub fn compact(&mut self) -> Result<()> {
-        let mut live: Vec<Vec<_>> = self.batches.iter().map(|_| Vec::new()).collect();
-        for place in self.newest.values_mut() {
-            live[place.0 as usize].push(place);
-        }
-        let mut batches = Vec::new();
-        for (batch, mut places) in
-            std::mem::take(&mut self.batches).into_iter().zip(live).filter(|(_, places)| !places.is_empty())
-        {
-            let is_sparse = places.len() * 2 < batch.len();
-            let rows: Vec<_> = places.iter().map(|place| place.1).filter(|_| is_sparse).collect();
-            for (row, place) in places.iter_mut().enumerate() {
-                **place = (batches.len() as u32, if is_sparse { row as u32 } else { place.1 });
+        // For each row that is some key's newest, its number once the others are gone.
+        let mut numbers: Vec<_> = self.batches.iter().map(|batch| vec![None; batch.len()]).collect();
+        self.newest.values().for_each(|(batch, row)| numbers[*batch as usize][*row as usize] = Some(*row));
+        let (mut batches, mut batch_numbers) = (Vec::new(), Vec::new());
+        for (batch, numbers) in std::mem::take(&mut self.batches).into_iter().zip(&mut numbers) {
+            batch_numbers.push(batches.len() as u32);
+            let live: Vec<_> = numbers.iter().flatten().copied().collect();
+            if live.len() * 2 >= batch.len() {
+                batches.push(batch);
+            } else if !live.is_empty() {
+                numbers.iter_mut().flatten().zip(0..).for_each(|(number, new)| *number = new);
+                batches.push(batch.take(&live)?);
             }
-            batches.push(if is_sparse { batch.take(&rows)? } else { batch });
+        }
+        for (batch, row) in self.newest.values_mut() {
+            (*batch, *row) =
+                (batch_numbers[*batch as usize], numbers[*batch as usize][*row as usize].unwrap_or_default());
         }
         self.rows = batches.iter().map(ChangeBatch::len).sum();
         self.bytes = batches.iter().map(ChangeBatch::bytes).sum();
@@ -116,10 +119,13 @@ impl Winners {
     /// Gives up all rows but those below `floor`, which are dead.
     pub fn drain(&mut self, floor: &[u8]) -> Candidates {
         let Self { batches, newest, .. } = std::mem::take(self);
-        let mut keyed: Vec<_> = newest.into_iter().collect();
-        keyed.sort_unstable_by_key(|([high, low], _)| u128::from(*high) << 64 | u128::from(*low));
-        let rows = keyed.into_iter().map(|(_, (batch, row))| (batch as usize, row as usize));
-        let rows = rows.filter(|(batch, row)| floor.is_empty() || batches[*batch].position(*row) >= floor).collect();
+        let mut wins: Vec<_> = batches.iter().map(|batch| vec![false; batch.len()]).collect();
+        newest.into_values().for_each(|(batch, row)| wins[batch as usize][row as usize] = true);
+        let mut rows = Vec::new();
+        for (index, (batch, wins)) in batches.iter().zip(wins).enumerate() {
+            let is_above_floor = |row: &usize| floor.is_empty() || batch.position(*row) >= floor;
+            rows.extend((0..batch.len()).filter(|row| wins[*row]).filter(is_above_floor).map(|row| (index, row)));
+        }
         Candidates { batches, rows }
     }
 }

@@ -1,7 +1,7 @@
 //! Encodes a batch as one Parquet file.
 //!
 //! A general compressor is most of the cost of writing Parquet, and gains little on a column that is already delta-
-//! or dictionary-encoded. So each column gets the encoding that suits it, and only the others get zstd.
+//! or dictionary-encoded. So each column gets the encoding that suits it, and only the rest get zstd.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::DataType;
@@ -21,17 +21,18 @@ use crate::stored::POSITION;
 const PAGE_ROWS: usize = 4096;
 const SAMPLE_ROWS: usize = 256;
 
-/// How to write rows like those of `sample`. The `indexed` columns get statistics for each page.
-pub fn properties(sample: &RecordBatch, indexed: &[String]) -> WriterProperties {
+/// How to write rows like `rows`. The `indexed` columns get statistics for each page.
+pub fn properties(rows: &RecordBatch, indexed: &[String]) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_data_page_row_count_limit(if indexed.is_empty() { 16 * PAGE_ROWS } else { PAGE_ROWS })
         .set_write_batch_size(PAGE_ROWS);
-    for (field, array) in sample.schema_ref().fields().iter().zip(sample.columns()) {
+    for (field, array) in rows.schema_ref().fields().iter().zip(rows.columns()) {
         let path = || ColumnPath::new(vec![field.name().clone()]);
-        if indexed.iter().any(|name| tidewell_model::same_name(name, field.name())) {
+        let is_indexed = indexed.iter().any(|name| tidewell_model::same_name(name, field.name()));
+        if is_indexed {
             properties = properties.set_column_statistics_enabled(path(), EnabledStatistics::Page);
         }
         let encoded = |properties: parquet::file::properties::WriterPropertiesBuilder, encoding| {
@@ -42,26 +43,46 @@ pub fn properties(sample: &RecordBatch, indexed: &[String]) -> WriterProperties 
                 encoded(properties, Encoding::DELTA_BINARY_PACKED)
             }
             kind if kind.is_integer() => encoded(properties, Encoding::DELTA_BINARY_PACKED),
-            DataType::Binary if field.name() == POSITION => {
-                properties.set_column_encoding(path(), Encoding::DELTA_BYTE_ARRAY)
-            }
-            DataType::Dictionary(..) => properties.set_column_dictionary_enabled(path(), true),
-            DataType::Utf8 if repeats_itself(array) => properties.set_column_dictionary_enabled(path(), true),
-            DataType::Utf8 | DataType::Binary => {
+            // Every look-up reads positions, and snappy undoes quicker than zstd.
+            DataType::Binary if field.name() == POSITION => properties
+                .set_column_encoding(path(), Encoding::DELTA_BYTE_ARRAY)
+                .set_column_compression(path(), Compression::SNAPPY)
+                .set_column_statistics_enabled(
+                    path(),
+                    if is_indexed { EnabledStatistics::Page } else { EnabledStatistics::None },
+                ),
+            DataType::Boolean => properties.set_column_compression(path(), Compression::SNAPPY),
+            DataType::Dictionary(..) | DataType::Utf8 if repeats_itself(array) => properties
+                .set_column_dictionary_enabled(path(), true)
+                .set_column_compression(path(), Compression::SNAPPY),
+            DataType::Utf8 | DataType::Binary if is_indexed || is_sorted(array) => {
                 properties.set_column_encoding(path(), Encoding::DELTA_LENGTH_BYTE_ARRAY)
             }
+            // The bounds of scattered text skip no file, and cost two comparisons a value.
+            DataType::Utf8 | DataType::Binary => properties
+                .set_column_encoding(path(), Encoding::DELTA_LENGTH_BYTE_ARRAY)
+                .set_column_statistics_enabled(path(), EnabledStatistics::None),
             _ => properties,
         };
     }
     properties.build()
 }
 
+/// Evenly spaced values of a text column.
+fn sample(array: &ArrayRef) -> Vec<&str> {
+    let Some(texts) = array.as_string_opt::<i32>() else { return Vec::new() };
+    let rows = (0..texts.len()).step_by(texts.len() / SAMPLE_ROWS + 1).filter(|row| texts.is_valid(*row));
+    rows.map(|row| texts.value(row)).collect()
+}
+
 /// Whether a text column has few enough distinct values for a dictionary.
 fn repeats_itself(array: &ArrayRef) -> bool {
-    let texts = array.as_string::<i32>();
-    let rows = (0..texts.len()).step_by(texts.len() / SAMPLE_ROWS + 1).filter(|row| texts.is_valid(*row));
-    let sample: Vec<_> = rows.map(|row| texts.value(row)).collect();
+    let sample = sample(array);
     sample.iter().collect::<foldhash::HashSet<_>>().len() * 10 <= sample.len() * 8
+}
+
+fn is_sorted(array: &ArrayRef) -> bool {
+    array.data_type() == &DataType::Utf8 && sample(array).is_sorted()
 }
 
 /// The file, and its entry. Its name starts with the `commit` that it is meant for, which tells clean-up when an

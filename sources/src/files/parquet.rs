@@ -10,8 +10,8 @@ use tidewell_model::Result;
 
 use super::location::{Location, Stamp};
 use super::unreadable;
-use crate::format::change_table::{self, Cut, MetaColumns, Pairer};
-use crate::rows::{ArrowRows, Description, Message, Names, Output, row_json};
+use crate::format::change_table::{Cut, MetaColumns, Pairer};
+use crate::rows::{ArrowRows, Message, Names, Output, row_json};
 use crate::{Chunk, Commit, Format, Partition, Payload, Rows, SourceSpec};
 
 const BATCH_ROWS_MAX: usize = 16_384;
@@ -132,7 +132,7 @@ impl ParquetFile {
         let (mut cells, mut cut) = (Vec::new(), Cut::default());
         for row in 0..tail.num_rows() {
             rows.cells(row, &mut cells)?;
-            cut.row(row, meta.place(|index| cells[index].1).ok());
+            cut.row(row, meta.place(|index| &cells[index].1).ok());
         }
         let end = cut.end(tail.num_rows(), meta.has_pairs());
         // So many rows at one position are repeats of each other.
@@ -191,18 +191,11 @@ impl Rows for Batch {
                 })
             });
         }
-        let names = column_names(&self.rows);
-        let (meta, captured) = (MetaColumns::find(&names)?, change_table::captured(&names, output));
-        let mut pairer = Pairer::new();
-        let columns = captured.iter().map(|(index, _)| rows.description.columns[*index].clone()).collect();
-        pairer.description = Some(Arc::new(Description { columns }));
+        let (meta, mut pairer) = (MetaColumns::find(&column_names(&self.rows))?, Pairer::new());
+        pairer.description = Some(rows.description.clone());
         for row in 0..self.rows.num_rows() {
-            match rows.cells(row, &mut cells).and_then(|()| meta.place(|index| cells[index].1)) {
-                Ok(place) => {
-                    pairer.cells.clear();
-                    pairer.cells.extend(captured.iter().map(|(index, _)| cells[*index]));
-                    pairer.next(Some((place, row)), output, report)?;
-                }
+            match rows.cells(row, &mut pairer.cells).and_then(|()| meta.place(|index| &pairer.cells[index].1)) {
+                Ok(place) => pairer.next(Some((place, row)), output, report)?,
                 Err(error) => report(row, output, &mut |_| Err(error.clone()))?,
             }
         }

@@ -3,7 +3,7 @@
 use tidewell_model::position::FIRST_GENERATION;
 use tidewell_model::{Error, Op, Result, same_name};
 
-use crate::rows::{Cell, Change, Description, NameId, Output, Value, hex_digits, parse_integer};
+use crate::rows::{Cell, Change, Description, Output, Value, hex_digits, parse_integer};
 
 pub(crate) const START_LSN: &str = "__$start_lsn";
 pub(crate) const SEQVAL: &str = "__$seqval";
@@ -27,24 +27,24 @@ pub(crate) fn log_position(generation: [u8; 2], lsn: &[u8; 10], command_id: u32,
 }
 
 /// An LSN as SQL Server or Debezium prints it: `0x00000027000007580005` or `00000027:00000758:0005`.
-#[inline]
+#[inline(always)]
 pub fn lsn(text: &str) -> Option<[u8; 10]> {
     let mut lsn = [0; 10];
-    match text.as_bytes() {
+    let digits = text.as_bytes();
+    match digits.strip_prefix(b"0x").or_else(|| digits.strip_prefix(b"0X")).unwrap_or(digits) {
         digits if digits.len() == 22 && digits[8] == b':' && digits[17] == b':' => {
             hex_digits(&digits[..8], &mut lsn[..4])?;
             hex_digits(&digits[9..17], &mut lsn[4..8])?;
             hex_digits(&digits[18..], &mut lsn[8..])?;
         }
-        [b'0', b'x' | b'X', digits @ ..] if digits.contains(&b':') => return self::lsn(&text[2..]),
-        [b'0', b'x' | b'X', digits @ ..] => hex_digits(digits, &mut lsn)?,
         // Debezium's spelling of an LSN that it does not have yet.
         b"00" => {}
-        digits => hex_digits(digits, &mut lsn)?,
+        digits => hex_digits(<&[u8; 20]>::try_from(digits).ok()?, &mut lsn)?,
     }
     Some(lsn)
 }
 
+/// Whether a column is the change table's own, rather than a captured one.
 pub(crate) fn is_meta(column: &str) -> bool {
     column.starts_with("__$")
 }
@@ -81,12 +81,12 @@ impl MetaColumns {
         self.seqval.is_some()
     }
 
-    #[inline]
-    pub fn place<'a>(&self, value: impl Fn(usize) -> Value<'a>) -> Result<Place> {
+    #[inline(always)]
+    pub fn place<'a>(&self, value: impl Fn(usize) -> &'a Value<'a>) -> Result<Place> {
         let invalid =
             |name, index, what| Error::new(format!("column {name:?}: expected {what}, found {}", value(index)));
         let lsn_in = |name, index| {
-            let lsn = match value(index) {
+            let lsn = match *value(index) {
                 Value::Field(text) | Value::Text(text) => lsn(text),
                 Value::Bytes(bytes) => bytes.try_into().ok(),
                 _ => None,
@@ -95,12 +95,12 @@ impl MetaColumns {
                 invalid(name, index, "20 hex digits").hint("A spreadsheet damages LSNs that lack the 0x.")
             })
         };
-        let number_in = |index| match value(index) {
+        let number_in = |index| match *value(index) {
             Value::Int(number) => Some(number),
             Value::Field(text) | Value::Text(text) => parse_integer(text),
             _ => None,
         };
-        let command_id = self.command_id.filter(|index| value(*index) != Value::Null).map_or(Ok(0), |index| {
+        let command_id = self.command_id.filter(|index| *value(*index) != Value::Null).map_or(Ok(0), |index| {
             let command = number_in(index).and_then(|number| u32::try_from(number).ok());
             command.ok_or_else(|| invalid(COMMAND_ID, index, "a number"))
         });
@@ -191,10 +191,4 @@ impl<'a, At> Pairer<'a, At> {
             None => Ok(()),
         }
     }
-}
-
-/// The ids of the captured columns among `names`, by their index.
-pub(crate) fn captured(names: &[impl AsRef<str>], output: &mut Output) -> Vec<(usize, NameId)> {
-    let columns = names.iter().map(AsRef::as_ref).enumerate().filter(|(_, name)| !is_meta(name));
-    columns.map(|(index, name)| (index, output.names.id(name))).collect()
 }

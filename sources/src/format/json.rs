@@ -51,6 +51,7 @@ impl Step {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Scanner<'a> {
     text: &'a str,
     at: usize,
@@ -72,6 +73,22 @@ impl<'a> Scanner<'a> {
         let found = self.rest().starts_with(text.as_bytes());
         self.at += if found { text.len() } else { 0 };
         found
+    }
+
+    /// Steps over so many bytes, which the caller has found to be one value, and returns them.
+    #[inline]
+    pub fn take(&mut self, length: usize) -> &'a str {
+        self.at += length;
+        &self.text[self.at - length..self.at]
+    }
+
+    /// Steps over the object that comes next without checking it, if it has no brace inside and `then` follows it.
+    /// `then` must have a quote in it, which shows that the brace before it is not within a string.
+    #[inline]
+    pub fn flat_object(&mut self, then: &str) -> Option<&'a str> {
+        let inside = self.rest().strip_prefix(b"{")?;
+        let brace = memchr::memchr2(b'{', b'}', inside)?;
+        inside[brace..].strip_prefix(b"}")?.starts_with(then.as_bytes()).then(|| self.take(brace + 2))
     }
 
     #[inline]
@@ -134,7 +151,7 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     fn next_member(&mut self, previous: NameId, shape: &mut Shape, names: &mut Names) -> Result<NameId> {
-        match shape.steps.get(previous.wrapping_add(1) as usize) {
+        match shape.steps.get(previous.wrapping_add(1)) {
             Some(step) if step.matches(self.rest()) => {
                 self.at += step.text.len();
                 Ok(step.name)
@@ -153,7 +170,7 @@ impl<'a> Scanner<'a> {
         if name != BRACE {
             self.skip_space();
         }
-        let index = previous.wrapping_add(1) as usize;
+        let index = previous.wrapping_add(1);
         shape.steps.resize(shape.steps.len().max(index + 1), Step::default());
         shape.steps[index].learn(&self.text.as_bytes()[start..self.at], name);
         Ok(name)
@@ -171,27 +188,43 @@ impl<'a> Scanner<'a> {
 
     #[inline(always)]
     pub fn value(&mut self) -> Result<Value<'a>> {
+        let (kind, text) = self.token()?;
+        Ok(match kind {
+            Token::Text => Value::Text(text),
+            Token::Number => Value::Number(text),
+            Token::Null => Value::Null,
+            // Copied whole: one narrow store here would make the compiler copy every value in pieces.
+            Token::Bool => *std::hint::black_box(if text == "true" { &Value::Bool(true) } else { &Value::Bool(false) }),
+            Token::Escaped => Value::Escaped(text),
+            Token::Nested => Value::Nested(text),
+        })
+    }
+
+    /// The next value's kind and its text. That of a string with no escapes is without the quotes.
+    #[inline(always)]
+    pub fn token(&mut self) -> Result<(Token, &'a str)> {
         let (start, rest) = (self.at, self.rest());
-        let (length, value) = match rest {
-            [b'"', inside @ ..] => match plain_string_length(inside) {
-                Some(length) => (length + 2, Value::Text(&self.text[start + 1..start + 1 + length])),
-                None => return self.any_value(),
-            },
-            [b'0'..=b'9', ..] => match plain_number_length(rest) {
-                Some(length) => (length, Value::Number(&self.text[start..start + length])),
-                None => return self.any_value(),
-            },
-            [b'n', b'u', b'l', b'l', ..] => (4, Value::Null),
-            [b't', b'r', b'u', b'e', ..] => (4, Value::Bool(true)),
-            [b'f', b'a', b'l', b's', b'e', ..] => (5, Value::Bool(false)),
-            _ => return self.any_value(),
+        let plain = match rest {
+            [b'"', inside @ ..] => {
+                if let Some(length) = plain_string_length(inside) {
+                    self.at += length + 2;
+                    return Ok((Token::Text, &self.text[start + 1..start + 1 + length]));
+                }
+                None
+            }
+            [b'0'..=b'9', ..] => plain_number_length(rest).map(|length| (Token::Number, length)),
+            [b'n', b'u', b'l', b'l', ..] => Some((Token::Null, 4)),
+            [b't', b'r', b'u', b'e', ..] => Some((Token::Bool, 4)),
+            [b'f', b'a', b'l', b's', b'e', ..] => Some((Token::Bool, 5)),
+            _ => None,
         };
+        let Some((kind, length)) = plain else { return self.any_token() };
         self.at += length;
-        Ok(value)
+        Ok((kind, &self.text[start..self.at]))
     }
 
     #[inline(never)]
-    fn any_value(&mut self) -> Result<Value<'a>> {
+    fn any_token(&mut self) -> Result<(Token, &'a str)> {
         self.skip_space();
         // Python writes NaN and Infinity bare.
         let mut parser = Jiter::new(self.rest()).with_allow_inf_nan();
@@ -199,14 +232,25 @@ impl<'a> Scanner<'a> {
         let raw = &self.text[self.at..self.at + parser.current_index()];
         self.at += raw.len();
         Ok(match raw.as_bytes()[0] {
-            b'"' if raw.contains('\\') => Value::Escaped(raw),
-            b'"' => Value::Text(&raw[1..raw.len() - 1]),
-            b'{' | b'[' => Value::Nested(raw),
-            b'n' => Value::Null,
-            b't' | b'f' => Value::Bool(raw == "true"),
-            _ => Value::Number(raw),
+            b'"' if raw.contains('\\') => (Token::Escaped, raw),
+            b'"' => (Token::Text, &raw[1..raw.len() - 1]),
+            b'{' | b'[' => (Token::Nested, raw),
+            b'n' => (Token::Null, raw),
+            b't' | b'f' => (Token::Bool, raw),
+            _ => (Token::Number, raw),
         })
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u64)]
+pub(crate) enum Token {
+    Null,
+    Bool,
+    Text,
+    Number,
+    Escaped,
+    Nested,
 }
 
 const ONES: u64 = 0x0101_0101_0101_0101;

@@ -6,6 +6,7 @@ mod csv;
 mod debezium;
 pub(crate) mod json;
 mod layout;
+mod stencil;
 mod text;
 
 use tidewell_model::Result;

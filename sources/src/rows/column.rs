@@ -29,6 +29,7 @@ pub(super) struct ColumnBuilder {
     ends: Vec<i32>,
     bytes: Vec<u8>,
     children: Vec<ColumnBuilder>,
+    iso: time::IsoReader,
 }
 
 impl ColumnBuilder {
@@ -51,6 +52,7 @@ impl ColumnBuilder {
             ends: vec![0],
             bytes: Vec::new(),
             children,
+            iso: time::IsoReader::default(),
         };
         builder.set_wire(wire);
         builder
@@ -96,7 +98,7 @@ impl ColumnBuilder {
     }
 
     /// Sets `row`, which must not be before the end. After an error the column must be cut back.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
         if self.len != row {
             self.resize(row);
@@ -109,7 +111,7 @@ impl ColumnBuilder {
     }
 
     /// The cases that nearly all values are. `None` leaves the value to the general rules.
-    #[inline]
+    #[inline(always)]
     fn push_common(&mut self, value: &Value, pass: &mut Pass) -> Option<()> {
         use ColumnType::*;
         let Reading { wire, unit, spelling } = &mut self.reading;
@@ -136,7 +138,7 @@ impl ColumnBuilder {
                 self.ints.push(matches!(text, "1" | "true").into())
             }
             (Float64, Value::Number(text) | Value::Field(text)) if has_point => {
-                self.floats.push(text.parse().ok().filter(|float: &f64| float.is_finite())?);
+                self.floats.push(number::parse_float(text).filter(|float| float.is_finite())?);
             }
             (Float64, Value::Float64(float)) => self.floats.push(float),
             (&Decimal(precision, scale), _) => {
@@ -157,10 +159,8 @@ impl ColumnBuilder {
                 let micros = number::parse_integer(text)?.checked_mul(unit.nanos() / 1000)?;
                 self.ints.push((unit.nanos() > 1 && time::MICROS.contains(&micros)).then_some(micros)?);
             }
-            (Timestamp | TimestampTz, Value::Text(text) | Value::Field(text))
-                if text.as_bytes().get(4) == Some(&b'-') =>
-            {
-                let (micros, nanos) = time::parse_instant(text, &mut spelling.date_order)?;
+            (Timestamp | TimestampTz, Value::Text(text) | Value::Field(text)) => {
+                let (micros, nanos) = self.iso.instant(text)?;
                 self.ints.push(micros);
                 pass.nanos = nanos;
             }

@@ -10,7 +10,7 @@ use super::infer::infer;
 use super::reading::{Pass, Reading};
 use super::{Cell, Description, NameId, Names, Syntax, Value, Wire};
 use crate::catalog::column_name;
-use crate::format::json;
+use crate::format::{change_table, json};
 use crate::{DecimalMark, Format, Spelling, TableSpec};
 
 pub(super) struct Columns {
@@ -75,7 +75,7 @@ impl Columns {
 
     /// The column that takes a field, if a row has had that field.
     pub fn column_of(&self, name: NameId) -> Option<usize> {
-        match self.slots.get(name as usize)? {
+        match self.slots.get(name)? {
             Slot::Column(index) => Some(*index),
             _ => None,
         }
@@ -120,6 +120,10 @@ impl Columns {
         Ok(self.entries.len() - 1)
     }
 
+    fn skips(&self, field: &str) -> bool {
+        self.spec.excludes(field) || self.format == Format::SqlserverCdc && change_table::is_meta(field)
+    }
+
     fn usual_wire(&self, kind: &ColumnType) -> Wire {
         if self.format == Format::SqlserverCdc && *kind == ColumnType::Binary { Wire::Hex } else { Wire::Plain }
     }
@@ -141,7 +145,7 @@ impl Columns {
             self.entries[index].builder.set_wire(wire);
         }
         for (column, wire) in description.iter().flat_map(|description| &description.columns) {
-            if !self.spec.excludes(&column.name) {
+            if !self.skips(&column.name) {
                 let index = self.ensure(&Column { name: column_name(&column.name), ..column.clone() }, pass)?;
                 let builder = &mut self.entries[index].builder;
                 builder.set_wire(aligned(wire, &column.kind, &builder.kind));
@@ -166,7 +170,7 @@ impl Columns {
         };
         let excluded: Vec<_> = self.spec.exclude.iter().filter_map(inside).collect();
         let inner: Vec<_> = self.paths.iter().filter_map(|path| Some((inside(path)?, path.clone()))).collect();
-        let skip = self.spec.excludes(field);
+        let skip = self.skips(field);
         let mut column =
             |name: &str| self.ensure(&Column::new(column_name(name), ColumnType::Unknown, Origin::Inferred), pass);
         let inner = inner.into_iter().map(|(rest, path)| Ok((rest, column(&path)?))).collect::<Result<Vec<_>>>()?;
@@ -176,8 +180,8 @@ impl Columns {
             }
             column => column.map_or(Slot::Skip, Slot::Column),
         };
-        self.slots.resize(self.slots.len().max(name as usize + 1), Slot::Unseen);
-        self.slots[name as usize] = slot;
+        self.slots.resize(self.slots.len().max(name + 1), Slot::Unseen);
+        self.slots[name] = slot;
         Ok(())
     }
 
@@ -185,7 +189,7 @@ impl Columns {
     #[inline]
     pub fn push(&mut self, row: usize, cells: &[Cell], names: &Names, pass: &mut Pass) -> Result<()> {
         for (name, value) in cells {
-            match self.slots.get(*name as usize) {
+            match self.slots.get(*name) {
                 Some(Slot::Column(index)) => self.push_value(*index, row, value, pass)?,
                 Some(Slot::Skip) => {}
                 Some(Slot::Parent(parent)) => self.push_parent(&parent.clone(), row, value, pass)?,
@@ -209,18 +213,23 @@ impl Columns {
         let object = Some(&*text).filter(|text| text.starts_with(['{', '[']));
         for (path, index) in &parent.inner {
             let inner = object.map(|object| json::at_path(object, path)).transpose()?;
-            self.push_value(*index, row, &inner.unwrap_or_default(), pass)?;
+            self.push_inner(*index, row, &inner.unwrap_or_default(), pass)?;
         }
         match (parent.column, object.filter(|_| !parent.excluded.is_empty())) {
             (Some(index), Some(object)) => {
-                self.push_value(index, row, &Value::Nested(&json::without(object, &parent.excluded)?), pass)
+                self.push_inner(index, row, &Value::Nested(&json::without(object, &parent.excluded)?), pass)
             }
-            (Some(index), None) => self.push_value(index, row, value, pass),
+            (Some(index), None) => self.push_inner(index, row, value, pass),
             (None, _) => Ok(()),
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn push_inner(&mut self, index: usize, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
+        self.push_value(index, row, value, pass)
+    }
+
+    #[inline(always)]
     fn push_value(&mut self, index: usize, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
         if matches!(value, Value::Null | Value::Omitted) {
             return Ok(());
@@ -237,7 +246,7 @@ impl Columns {
         if pass.nanos != 0 { self.push_nanos(index, row, pass) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(never)]
     fn push_inferred(&mut self, index: usize, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
         let Entry { builder, is_identity, .. } = &mut self.entries[index];
         if builder.kind == ColumnType::String && !matches!(value, Value::Number(_)) {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use crate::DecimalMark;
 
-#[inline]
+#[inline(always)]
 pub(crate) fn parse_integer(text: &str) -> Option<i64> {
     let (negative, digits) = match text.as_bytes() {
         [b'-', digits @ ..] => (true, digits),
@@ -40,6 +40,42 @@ fn eight_digits(bytes: u64) -> Option<i64> {
 /// The digits of a decimal at `scale`, if that loses none.
 #[inline]
 pub(super) fn parse_decimal(text: &str, scale: u8) -> Option<i128> {
+    match short_decimal(text) {
+        Some((digits, places)) => rescale(digits.into(), places as i32, scale),
+        None => any_decimal(text, scale),
+    }
+}
+
+/// The nearest float.
+#[inline]
+pub(super) fn parse_float(text: &str) -> Option<f64> {
+    const POWERS: [f64; 16] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15];
+    match short_decimal(text) {
+        // Both are exact, so their quotient is rounded once.
+        Some((digits, places)) if digits != 0 => Some(digits as f64 / POWERS[places]),
+        _ => text.parse().ok(),
+    }
+}
+
+/// The digits of a plain number of up to 15 characters, and how many follow the point.
+#[inline(always)]
+fn short_decimal(text: &str) -> Option<(i64, usize)> {
+    let unsigned = text.strip_prefix('-').unwrap_or(text).as_bytes();
+    if !unsigned.first()?.is_ascii_digit() || unsigned.len() > 15 {
+        return None;
+    }
+    let (mut digits, mut point) = (0, None);
+    for (index, byte) in unsigned.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => digits = digits * 10 + i64::from(byte - b'0'),
+            b'.' if point.is_none() => point = Some(index + 1),
+            _ => return None,
+        }
+    }
+    Some((if unsigned.len() < text.len() { -digits } else { digits }, point.map_or(0, |point| unsigned.len() - point)))
+}
+
+fn any_decimal(text: &str, scale: u8) -> Option<i128> {
     let (negative, unsigned) = match text.as_bytes() {
         [b'-', rest @ ..] => (true, rest),
         [b'+', rest @ ..] | rest => (false, rest),
@@ -128,7 +164,7 @@ pub(super) fn without_grouping(text: &str, mark: DecimalMark) -> Option<String> 
 }
 
 /// Fills `out` from exactly twice as many hex digits.
-#[inline]
+#[inline(always)]
 pub(crate) fn hex_digits(digits: &[u8], out: &mut [u8]) -> Option<()> {
     const INVALID: u8 = 0xF0;
     const VALUES: [u8; 256] = {

@@ -222,14 +222,28 @@ impl Output {
         !self.route(upstream).is_empty()
     }
 
+    /// The first cells of an update's new row, up to the last of its key. If the old row starts with the same, nothing
+    /// else of it is needed.
     #[inline]
+    pub fn key_cells<'c, 'a>(&mut self, upstream: Option<&str>, row: &'c [Cell<'a>]) -> Option<&'c [Cell<'a>]> {
+        let route = self.route(upstream);
+        let count = self.tables[route].iter().try_fold(0, |count, table| Some(table.key_cells(row)?.max(count)))?;
+        Some(&row[..count])
+    }
+
+    #[inline(always)]
     fn route(&mut self, upstream: Option<&str>) -> Range<usize> {
-        let name = upstream.unwrap_or_default();
+        // Not the empty name: `memcmp` can take a hundred times as long over an empty string's dangling pointer.
+        let name = upstream.unwrap_or(".");
         if let (last, Some(route)) = &self.last_route
             && last == name
         {
             return route.clone();
         }
+        self.find_route(name, upstream)
+    }
+
+    fn find_route(&mut self, name: &str, upstream: Option<&str>) -> Range<usize> {
         let route = self.routes.get(name).cloned().unwrap_or_else(|| {
             let start = self.tables.len();
             let builder = |(name, spec)| TableBuilder::new(name, spec, upstream, &self.catalog);

@@ -175,6 +175,14 @@ impl TableBuilder {
         Ok(())
     }
 
+    /// How many of a row's first cells hold its key, unless that is not yet known or old rows are kept.
+    #[inline]
+    pub fn key_cells(&self, row: &[Cell]) -> Option<usize> {
+        let place = |column: &usize| row.iter().position(|(name, _)| self.columns.column_of(*name) == Some(*column));
+        let count = self.required.iter().try_fold(0, |count, column| Some((place(column)? + 1).max(count)));
+        count.filter(|_| self.before.is_none() && self.key.is_some())
+    }
+
     #[inline]
     fn key_differs(&self, row: &[Cell], before: &[Cell]) -> bool {
         let value = |cells: &'_ [Cell<'_>], column| {
@@ -204,7 +212,7 @@ impl TableBuilder {
         self.push(Op::Insert, None, position, cells, names, pass)
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(
         &mut self,
         op: Op,

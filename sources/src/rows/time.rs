@@ -40,12 +40,37 @@ impl Unit {
 }
 
 /// Microseconds since 1970 and further nanoseconds. `order` settles `01/02/2026`, and is told of dates that prove one.
-#[inline]
 pub fn parse_instant(text: &str, order: &mut Option<DateOrder>) -> Option<(i64, u16)> {
     let (date, rest) = iso_date(text).or_else(|| spelled_date(text.trim(), order))?;
     let (nanos, zone) = iso_clock(rest).or_else(|| spelled_clock(rest))?;
-    let nanos = nanos - offset_seconds(zone)? * 1_000_000_000;
-    Some((i64::from(date.to_epoch_days()) * DAY_MICROS + nanos.div_euclid(1000), nanos.rem_euclid(1000) as u16))
+    after_midnight(i64::from(date.to_epoch_days()) * DAY_MICROS, nanos, zone)
+}
+
+/// Reads ISO timestamps quickly. Neighbouring rows mostly share their date, which is then worked out once.
+#[derive(Clone, Default)]
+pub(super) struct IsoReader {
+    date: [u8; 10],
+    midnight: Option<i64>,
+}
+
+impl IsoReader {
+    #[inline]
+    pub fn instant(&mut self, text: &str) -> Option<(i64, u16)> {
+        let date = text.as_bytes().first_chunk()?;
+        if *date != self.date {
+            (self.date, self.midnight) =
+                (*date, iso_date(text).map(|(date, _)| i64::from(date.to_epoch_days()) * DAY_MICROS));
+        }
+        let midnight = self.midnight?;
+        let (nanos, zone) = iso_clock(&text[date.len()..])?;
+        after_midnight(midnight, nanos, zone)
+    }
+}
+
+#[inline]
+fn after_midnight(midnight: i64, nanos: i64, zone: &str) -> Option<(i64, u16)> {
+    let offset = if matches!(zone.as_bytes(), [] | [b'Z']) { 0 } else { offset_seconds(zone)? };
+    Some((midnight - offset * 1_000_000 + (nanos as u64 / 1000) as i64, (nanos as u64 % 1000) as u16))
 }
 
 /// Nanoseconds since midnight.
@@ -86,7 +111,7 @@ fn iso_clock(text: &str) -> Option<(i64, &str)> {
     }
     let zone = &text[9 + used..];
     // PostgreSQL has 24:00:00, and a leap second is the 60th.
-    (minutes < 60 && seconds <= 60 && nanos <= DAY_MICROS * 1000 && !zone.ends_with(['M', 'm']))
+    (minutes < 60 && seconds <= 60 && nanos <= DAY_MICROS * 1000 && !matches!(zone.as_bytes(), [.., b'M' | b'm']))
         .then_some((nanos, zone))
 }
 
@@ -144,11 +169,7 @@ fn spelled_clock(text: &str) -> Option<(i64, &str)> {
         .then(|| (i64::from(time.num_seconds_from_midnight()) * 1_000_000_000 + i64::from(time.nanosecond()), zone))
 }
 
-#[inline]
 fn offset_seconds(zone: &str) -> Option<i64> {
-    if matches!(zone, "" | "Z") {
-        return Some(0);
-    }
     // Java adds the zone's name in brackets, and Go after a space. The offset before either says all that we need.
     let zone = zone.split('[').next()?.trim().trim_start_matches("UTC").trim_start_matches("GMT");
     let (sign, hours, minutes) = match *zone.split(' ').next()?.as_bytes() {

@@ -9,7 +9,9 @@ use tidewell_model::Result;
 
 use super::{number, time};
 
+/// The wide tag aligns every payload. With a narrow one, each copy stalls on overlapping stores.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(u64)]
 pub enum Value<'a> {
     #[default]
     Null,
@@ -97,7 +99,7 @@ impl Display for Value<'_> {
 }
 
 /// A field's name as a small number, so that a row is matched to columns without hashing.
-pub type NameId = u32;
+pub type NameId = usize;
 
 #[derive(Default)]
 pub struct Names {
@@ -110,14 +112,14 @@ impl Names {
         if let Some(id) = self.ids.get(name) {
             return *id;
         }
-        let id = self.names.len() as NameId;
+        let id = self.names.len();
         self.ids.insert(name.into(), id);
         self.names.push(name.into());
         id
     }
 
     pub fn name(&self, id: NameId) -> &str {
-        &self.names[id as usize]
+        &self.names[id]
     }
 
     pub(crate) fn len(&self) -> usize {

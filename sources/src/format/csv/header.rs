@@ -7,7 +7,7 @@ use super::split::{Dialect, Records};
 use crate::format::Ending;
 use crate::format::change_table::{self, COMMAND_ID, Cut, MetaColumns, OPERATION, SEQVAL, START_LSN};
 use crate::format::text::Text;
-use crate::rows::Value;
+use crate::rows::{Cell, Value};
 use crate::{Format, SourceSpec};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -26,7 +26,7 @@ pub struct Header {
 fn texts(line: &str, dialect: &Dialect) -> Vec<String> {
     let mut fields = Vec::new();
     Records::new(line, dialect).next(&mut fields);
-    fields.iter().map(|field| field.text().unwrap_or_default().trim().to_string()).collect()
+    fields.iter().map(|(_, field)| field.text().unwrap_or_default().trim().to_string()).collect()
 }
 
 impl Header {
@@ -118,19 +118,19 @@ impl Header {
 
     /// Whether a record is no row: blank, the header again, or what SQL Server's tools print after a result.
     #[inline]
-    pub(super) fn is_filler(&self, fields: &[Value]) -> bool {
-        let is_name = |(field, name): (&Value, &String)| matches!(field, Value::Field(text) if same_name(text.trim_start_matches('\u{feff}').trim(), name));
-        match fields.first() {
+    pub(super) fn is_filler(&self, fields: &[Cell]) -> bool {
+        let is_name = |((_, field), name): (&Cell, &String)| matches!(field, Value::Field(text) if same_name(text.trim_start_matches('\u{feff}').trim(), name));
+        match fields.first().map(|(_, first)| first) {
             Some(Value::Field(first)) if first.starts_with(|c: char| c.is_ascii_digit()) => false,
             Some(Value::Field(first))
-                if fields.len() < self.names.len() && fields[1..].iter().all(|field| *field == Value::Null) =>
+                if fields.len() < self.names.len() && fields[1..].iter().all(|(_, field)| *field == Value::Null) =>
             {
                 let is_count = first.starts_with('(') && first.contains(" row");
                 is_count || first.starts_with("Completion time") || first.trim_matches([' ', '\t', '\u{1a}']).is_empty()
             }
             Some(Value::Field(first)) if first.starts_with("---") => self.dialect.never_quoted,
             Some(Value::Field(_)) => fields.len() == self.names.len() && fields.iter().zip(&self.names).all(is_name),
-            _ => fields.iter().all(|field| matches!(field, Value::Null | Value::Text(""))),
+            _ => fields.iter().all(|(_, field)| matches!(field, Value::Null | Value::Text(""))),
         }
     }
 
@@ -159,7 +159,10 @@ impl Header {
                 (Records::new(tail.as_str(), &self.dialect), Vec::new(), Cut::default());
             while let Some(record) = records.next(&mut fields) {
                 if !self.is_filler(&fields) {
-                    cut.row(record.start, meta.place(|index| fields.get(index).copied().unwrap_or_default()).ok());
+                    cut.row(
+                        record.start,
+                        meta.place(|index| fields.get(index).map_or(&Value::Null, |(_, field)| field)).ok(),
+                    );
                 }
             }
             from + cut.end(records.offset(), ending == Ending::More)

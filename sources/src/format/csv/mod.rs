@@ -9,30 +9,35 @@ use tidewell_model::{Error, Result, same_name};
 
 pub use self::header::Header;
 use self::split::Records;
-use super::change_table::{self, MetaColumns, Pairer};
+use super::change_table::{MetaColumns, Pairer};
 use super::text::Text;
-use crate::rows::{Cell, NameId, Output, Syntax, Value};
+use crate::rows::{Cell, Output, Syntax, Value};
 
 pub(super) fn parse(text: &Text, header: &Header, output: &mut Output) -> Result<()> {
     output.set_syntax(Syntax::Csv { semicolons: header.dialect.separator == b';' });
-    let columns = change_table::captured(&header.names, output);
+    let names: Vec<_> = header.names.iter().map(|name| output.names.id(name)).collect();
     let meta = header.is_change_table.then(|| MetaColumns::find(&header.names)).transpose()?;
     let scrub = |raw: &[u8], excluded: &[String]| scrubbed(header, raw, excluded);
     let report = |record: Range<usize>, output: &mut Output, read: &mut dyn FnMut(&mut Output) -> Result<()>| {
         text.message(record, &scrub, output, read)
     };
     let mut records = Records::new(text.as_str(), &header.dialect);
-    let mut fields = Vec::new();
+    records.names = &names;
     let mut pairer = Pairer::new();
-    while let Some(record) = records.next(&mut fields) {
-        if header.is_filler(&fields) {
+    while let Some(record) = records.next(&mut pairer.cells) {
+        let cells = &mut pairer.cells;
+        if header.is_filler(cells) {
             continue;
         }
-        let checked = check(header, &records, &mut fields);
-        let place = checked.and_then(|()| meta.as_ref().map(|meta| meta.place(|index| fields[index])).transpose());
-        match place {
+        let checked = check(header, &records, cells);
+        match checked.and_then(|()| meta.as_ref().map(|meta| meta.place(|index| &cells[index].1)).transpose()) {
             Ok(place) => {
-                fill(&mut pairer.cells, header, &columns, &fields);
+                // A column with no name, as a stray separator makes, exists only if it has a value.
+                for unnamed in header.unnamed.iter().rev() {
+                    if cells[*unnamed].1 == Value::Null {
+                        cells.remove(*unnamed);
+                    }
+                }
                 match place {
                     Some(place) => pairer.next(Some((place, record)), output, report)?,
                     None => report(record, output, &mut |output| {
@@ -48,13 +53,13 @@ pub(super) fn parse(text: &Text, header: &Header, output: &mut Output) -> Result
 }
 
 #[inline]
-fn check(header: &Header, records: &Records, fields: &mut Vec<Value>) -> Result<()> {
+fn check(header: &Header, records: &Records, fields: &mut Vec<Cell>) -> Result<()> {
     if records.is_malformed() {
         return Err(
             Error::new("a quoted field does not end at its closing quote").hint("Double each quote inside a field.")
         );
     }
-    while fields.len() > header.names.len() && fields.last() == Some(&Value::Null) {
+    while fields.len() > header.names.len() && matches!(fields.last(), Some((_, Value::Null))) {
         fields.pop();
     }
     if fields.len() != header.names.len() {
@@ -62,16 +67,6 @@ fn check(header: &Header, records: &Records, fields: &mut Vec<Value>) -> Result<
             .hint("Quote each value that holds the separator or a line break."));
     }
     Ok(())
-}
-
-#[inline]
-fn fill<'a>(cells: &mut Vec<Cell<'a>>, header: &Header, columns: &[(usize, NameId)], fields: &[Value<'a>]) {
-    cells.clear();
-    cells.extend(columns.iter().map(|(index, name)| (*name, fields[*index])));
-    // A column with no name, as a stray separator makes, exists only if it has a value.
-    for unnamed in header.unnamed.iter().rev().filter(|index| fields[**index] == Value::Null) {
-        cells.remove(columns.partition_point(|(index, _)| index < unnamed));
-    }
 }
 
 /// A row for `_rejects`, with its excluded fields blank.
@@ -83,7 +78,7 @@ fn scrubbed(header: &Header, raw: &[u8], excluded: &[String]) -> Option<Vec<u8>>
     let mut records = Records::new(str::from_utf8(raw).ok()?, &header.dialect);
     records.next(&mut fields)?;
     check(header, &records, &mut fields).ok()?;
-    let kept = fields.iter().zip(&header.names).map(|(field, name)| {
+    let kept = fields.iter().zip(&header.names).map(|((_, field), name)| {
         let is_excluded = excluded
             .iter()
             .any(|path| same_name(path, name) || same_name(path.split('.').next().unwrap_or(path), name));

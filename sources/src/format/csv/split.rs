@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::format::json::{find, first_below, first_equal};
-use crate::rows::Value;
+use crate::rows::{Cell, NameId, Value};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Dialect {
@@ -24,13 +24,15 @@ pub struct Dialect {
 pub(super) struct Records<'a, 'd> {
     text: &'a str,
     dialect: &'d Dialect,
+    /// What to call each field.
+    pub names: &'d [NameId],
     at: usize,
     malformed: bool,
 }
 
 impl<'a, 'd> Records<'a, 'd> {
     pub fn new(text: &'a str, dialect: &'d Dialect) -> Self {
-        Self { text, dialect, at: 0, malformed: false }
+        Self { text, dialect, names: &[], at: 0, malformed: false }
     }
 
     /// Where the next record starts.
@@ -45,7 +47,7 @@ impl<'a, 'd> Records<'a, 'd> {
 
     /// Replaces `fields` with the next record's, and returns where that is.
     #[inline]
-    pub fn next(&mut self, fields: &mut Vec<Value<'a>>) -> Option<Range<usize>> {
+    pub fn next(&mut self, fields: &mut Vec<Cell<'a>>) -> Option<Range<usize>> {
         let (bytes, start) = (self.text.as_bytes(), self.at);
         if start >= bytes.len() {
             return None;
@@ -63,30 +65,21 @@ impl<'a, 'd> Records<'a, 'd> {
     }
 
     #[inline]
-    fn separated(&mut self, fields: &mut Vec<Value<'a>>) {
+    fn separated(&mut self, fields: &mut Vec<Cell<'a>>) {
         let (bytes, Dialect { separator, padded, never_quoted, .. }) = (self.text.as_bytes(), self.dialect);
         let mut quoted = 0;
         loop {
             while *padded && bytes.get(self.at) == Some(&b' ') {
                 self.at += 1;
             }
-            let inside = (bytes.get(self.at) == Some(&b'"') && !never_quoted).then(|| self.quoted());
-            let start = self.at;
-            loop {
-                self.at += find(&bytes[self.at..], |word| first_equal(word, *separator) | first_below(word, b'\r' + 1));
-                match bytes.get(self.at) {
-                    Some(byte) if byte != separator && *byte != b'\n' && *byte != b'\r' => self.at += 1,
-                    _ => break,
-                }
-            }
-            let bare = &self.text[start..self.at];
-            let bare = if *padded { bare.trim_end_matches(' ') } else { bare };
-            if let Some(inside) = inside {
-                self.malformed |= !bare.trim_ascii().is_empty();
+            if bytes.get(self.at) == Some(&b'"') && !never_quoted {
+                let value = self.quoted();
+                fields.push((self.name(fields.len()), value));
+                self.malformed |= !self.until_separator().trim_ascii().is_empty();
                 quoted += 1;
-                fields.push(inside);
             } else {
-                fields.push(self.bare(bare));
+                let bare = self.until_separator();
+                self.push_bare(if *padded { bare.trim_end_matches(' ') } else { bare }, fields);
             }
             if bytes.get(self.at) != Some(separator) {
                 break;
@@ -94,18 +87,42 @@ impl<'a, 'd> Records<'a, 'd> {
             self.at += 1;
         }
         if self.dialect.always_quoted && quoted == fields.len() {
-            fields.iter_mut().filter(|field| **field == Value::Text("")).for_each(|field| *field = Value::Null);
+            fields
+                .iter_mut()
+                .filter(|(_, field)| *field == Value::Text(""))
+                .for_each(|(_, field)| *field = Value::Null);
         }
     }
 
-    #[inline]
-    fn bare(&self, text: &'a str) -> Value<'a> {
+    #[inline(always)]
+    fn until_separator(&mut self) -> &'a str {
+        let (bytes, separator, start) = (self.text.as_bytes(), self.dialect.separator, self.at);
+        let mut end = start;
+        loop {
+            end += find(&bytes[end..], |word| first_equal(word, separator) | first_below(word, b'\r' + 1));
+            match bytes.get(end) {
+                Some(byte) if *byte != separator && *byte != b'\n' && *byte != b'\r' => end += 1,
+                _ => break,
+            }
+        }
+        self.at = end;
+        &self.text[start..end]
+    }
+
+    #[inline(always)]
+    fn name(&self, index: usize) -> NameId {
+        self.names.get(index).copied().unwrap_or_default()
+    }
+
+    #[inline(always)]
+    fn push_bare(&self, text: &'a str, fields: &mut Vec<Cell<'a>>) {
+        let is_null = |null: &String| null.len() == text.len() && null.bytes().eq(text.bytes());
+        let name = self.name(fields.len());
         match text {
-            "" => Value::Null,
+            _ if text.is_empty() || self.dialect.null.as_ref().is_some_and(is_null) => fields.push((name, Value::Null)),
             // How bcp writes an empty string.
-            "\0" => Value::Text(""),
-            _ if self.dialect.null.as_deref() == Some(text) => Value::Null,
-            _ => Value::Field(text),
+            "\0" => fields.push((name, Value::Text(""))),
+            _ => fields.push((name, Value::Field(text))),
         }
     }
 
@@ -121,12 +138,12 @@ impl<'a, 'd> Records<'a, 'd> {
         }
     }
 
-    fn fixed(&mut self, fields: &mut Vec<Value<'a>>) {
+    fn fixed(&mut self, fields: &mut Vec<Cell<'a>>) {
         let mut line = self.text[self.at..].split(['\r', '\n']).next().unwrap_or_default();
         self.at += line.len();
         for width in &self.dialect.widths {
             let (field, rest) = line.split_at(line.char_indices().nth(*width).map_or(line.len(), |(end, _)| end));
-            fields.push(self.bare(field.trim_matches(' ')));
+            self.push_bare(field.trim_matches(' '), fields);
             let mut rest = rest.chars();
             match rest.next() {
                 None => break,

@@ -10,7 +10,8 @@ use tidewell_model::position::FIRST_GENERATION;
 use tidewell_model::{Error, Op, Result};
 
 use crate::format::change_table::lsn;
-use crate::format::json::{Scanner, Shape};
+use crate::format::json::{Scanner, Shape, Token};
+use crate::format::stencil::Stencil;
 use crate::rows::{Names, Value, parse_integer};
 
 /// The members of the `source` block that matter, in the order of their name ids.
@@ -53,6 +54,8 @@ const MEMBERS: [&str; 16] = [
     "gtid",
 ];
 
+const STENCILS: usize = 64;
+
 /// A message's `source` block. A member that is absent or null is empty.
 #[derive(Default)]
 pub(super) struct Source<'a>([&'a str; MEMBERS.len()]);
@@ -72,6 +75,8 @@ pub(super) struct Located<'a> {
 pub(super) struct Log {
     names: Names,
     shape: Shape,
+    /// By the length of the rest of the message, which tells most tables and operations apart.
+    stencils: Vec<Stencil>,
     position: Vec<u8>,
     upstream: String,
     gtid: String,
@@ -81,7 +86,14 @@ impl Default for Log {
     fn default() -> Self {
         let mut names = Names::default();
         MEMBERS.iter().for_each(|name| _ = names.id(name));
-        Self { names, shape: Shape::default(), position: Vec::new(), upstream: String::new(), gtid: String::new() }
+        Self {
+            names,
+            shape: Shape::default(),
+            stencils: vec![Stencil::default(); STENCILS],
+            position: Vec::new(),
+            upstream: String::new(),
+            gtid: String::new(),
+        }
     }
 }
 
@@ -91,7 +103,7 @@ impl Source<'_> {
         self.0[member as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     fn number(&self, member: Member) -> Result<Option<i64>> {
         match self.text(member) {
             "" => Ok(None),
@@ -99,7 +111,7 @@ impl Source<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lsn(&self, member: Member) -> Result<[u8; 10]> {
         match self.text(member) {
             "" | "NULL" => Ok([0; 10]),
@@ -116,23 +128,41 @@ impl Source<'_> {
 impl Log {
     #[inline]
     pub fn read<'a>(&mut self, scanner: &mut Scanner<'a>, source: &mut Source<'a>) -> Result<()> {
-        scanner.object(&mut self.shape, &mut self.names, |scanner, name| {
-            let value = scanner.value()?;
-            if let Some(member) = source.0.get_mut(name as usize) {
-                *member = match value {
-                    Value::Text(text) | Value::Number(text) | Value::Escaped(text) | Value::Nested(text) => text,
-                    Value::Bool(true) => "true",
-                    _ => "",
-                };
+        let rest = scanner.rest();
+        let slot = rest.len() % STENCILS;
+        let length = match self.stencils[slot].fit(rest) {
+            Some(length) => length,
+            None => {
+                // Taken out, so that a malformed block leaves no half-learned stencil.
+                let mut stencil = std::mem::take(&mut self.stencils[slot]);
+                stencil.clear();
+                let mut ahead = scanner.clone();
+                ahead.object(&mut self.shape, &mut self.names, |ahead, name| {
+                    let (kind, text) = ahead.token()?;
+                    let end = rest.len() - ahead.rest().len() - usize::from(kind == Token::Text);
+                    stencil.add(
+                        rest,
+                        kind,
+                        end - text.len()..end,
+                        Some(name).filter(|name| *name < MEMBERS.len() && kind != Token::Null),
+                    );
+                    Ok(())
+                })?;
+                let length = rest.len() - ahead.rest().len();
+                stencil.fix(&rest[..length]);
+                self.stencils[slot] = stencil;
+                length
             }
-            Ok(())
-        })
+        };
+        let block = scanner.take(length);
+        self.stencils[slot].values.iter().for_each(|(member, place)| source.0[*member] = &block[place.clone()]);
+        Ok(())
     }
 
     #[inline]
     pub fn locate(&mut self, source: &Source, op: Op) -> Result<Located<'_>> {
         self.position.clear();
-        self.position.extend(FIRST_GENERATION);
+        self.position.extend_from_slice(&FIRST_GENERATION);
         let connector = source.text(Member::Connector);
         let transaction_bytes = match connector {
             "sqlserver" => self.sql_server(source)?,
@@ -141,16 +171,12 @@ impl Log {
             _ => None,
         };
         let has_position = self.position.len() > FIRST_GENERATION.len();
-        self.upstream.clear();
-        for part in [Member::Db, Member::Schema, Member::Table].map(|part| source.text(part)) {
-            if !part.is_empty() && !self.upstream.is_empty() {
-                self.upstream.push('.');
-            }
-            if part.starts_with('"') {
-                self.upstream.push_str(&Value::Escaped(part).text()?)
-            } else {
-                self.upstream.push_str(part)
-            }
+        let parts = [Member::Db, Member::Schema, Member::Table].map(|part| source.text(part));
+        if !is_joined(&self.upstream, &parts) {
+            let unescaped =
+                |part| if str::starts_with(part, '"') { Value::Escaped(part).text() } else { Ok(part.into()) };
+            let parts = parts.into_iter().filter(|part| !part.is_empty()).map(unescaped);
+            self.upstream = parts.collect::<Result<Vec<_>>>()?.join(".");
         }
         let snapshot = source.text(Member::Snapshot);
         Ok(Located {
@@ -173,12 +199,12 @@ impl Log {
         if source.text(Member::CommitLsn).is_empty() {
             return Ok(None);
         }
-        self.position.extend(source.lsn(Member::CommitLsn)?);
+        self.position.extend_from_slice(&source.lsn(Member::CommitLsn)?);
         let transaction_bytes = self.position.len();
-        self.position.extend(source.lsn(Member::ChangeLsn)?);
+        self.position.extend_from_slice(&source.lsn(Member::ChangeLsn)?);
         let serial =
             u32::try_from(source.number(Member::Serial)?.unwrap_or(0)).map_err(|_| source.invalid(Member::Serial))?;
-        self.position.extend(serial.to_be_bytes());
+        self.position.extend_from_slice(&serial.to_be_bytes());
         Ok(Some(transaction_bytes))
     }
 
@@ -188,9 +214,9 @@ impl Log {
         let (previous, own) = source.text(Member::Sequence).split_once(',').unwrap_or_default();
         let Some(lsn) = part(source.text(Member::Lsn)).or_else(|| part(own)) else { return Ok(None) };
         // A snapshot and the transaction after it have no transaction before. They stand at their own LSN.
-        self.position.extend(part(previous).unwrap_or(lsn).to_be_bytes());
+        self.position.extend_from_slice(&part(previous).unwrap_or(lsn).to_be_bytes());
         let transaction_bytes = self.position.len();
-        self.position.extend(lsn.to_be_bytes());
+        self.position.extend_from_slice(&lsn.to_be_bytes());
         Ok((part(previous).is_some() || op == Op::Read || own.is_empty()).then_some(transaction_bytes))
     }
 
@@ -202,10 +228,10 @@ impl Log {
             .next()
             .and_then(|number| number.parse::<u32>().ok());
         let (Some(file), Some(pos)) = (file, source.number(Member::Pos)?) else { return Ok(None) };
-        self.position.extend(file.to_be_bytes());
-        self.position.extend(pos.to_be_bytes());
+        self.position.extend_from_slice(&file.to_be_bytes());
+        self.position.extend_from_slice(&pos.to_be_bytes());
         let statement_bytes = self.position.len();
-        self.position.extend(source.number(Member::Row)?.unwrap_or(0).to_be_bytes());
+        self.position.extend_from_slice(&source.number(Member::Row)?.unwrap_or(0).to_be_bytes());
         // A decoder sees only some of a partition's chunks, so the first row of one may be in mid-transaction.
         let gtid = source.text(Member::Gtid);
         let starts_transaction = gtid.is_empty() || !self.gtid.is_empty() && self.gtid != gtid;
@@ -217,4 +243,14 @@ impl Log {
     pub fn restart(&mut self) {
         self.gtid.clear();
     }
+}
+
+/// Whether `name` is the `parts` that are not empty, with dots between them.
+#[inline]
+fn is_joined<'a>(name: &'a str, parts: &[&str]) -> bool {
+    let mut parts = parts.iter().filter(|part| !part.is_empty());
+    let after = |rest: &'a str, part: &&str| {
+        rest.strip_prefix(part).and_then(|rest| rest.strip_prefix('.').or(rest.is_empty().then_some(rest)))
+    };
+    parts.try_fold(name, after).is_some_and(str::is_empty)
 }

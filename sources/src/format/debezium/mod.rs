@@ -47,6 +47,8 @@ struct Envelope<'a> {
     op: Value<'a>,
     source: Source<'a>,
     key: Option<&'a str>,
+    /// An old row that comes with a new one. Mostly, only its key is needed.
+    unread_before: Option<&'a str>,
     has_schema: bool,
     /// A tombstone, or a transaction or schema-change message.
     is_rowless: bool,
@@ -102,6 +104,12 @@ impl Parser {
             Some(key) => read_key(key, &mut self.keys, &mut self.key_names, &mut output.names)?,
             None => Vec::new(),
         };
+        if let Some(text) = envelope.unread_before {
+            let key_cells = output.key_cells(located.upstream, after).filter(|_| op != Op::Delete);
+            if !key_cells.is_some_and(|cells| starts_alike(text, cells, &mut self.rows, &mut output.names)) {
+                Scanner::new(text).row(&mut self.rows, &mut output.names, before)?;
+            }
+        }
         let (row, before) = match op {
             Op::Delete if before.is_empty() => (&key[..], &[][..]),
             Op::Delete => (mark_omitted(before), &[][..]),
@@ -140,6 +148,7 @@ impl Parser {
             member = Some(name);
             match name {
                 BEFORE | AFTER if scanner.skip("null") => {}
+                BEFORE if let Some(row) = scanner.flat_object(",\"after\":{") => envelope.unread_before = Some(row),
                 BEFORE => scanner.row(&mut self.rows, row_names, before)?,
                 AFTER => scanner.row(&mut self.rows, row_names, after)?,
                 SOURCE if scanner.at_object() => self.log.read(scanner, &mut envelope.source)?,
@@ -200,6 +209,16 @@ fn without_row(envelope: &Envelope, output: &mut Output) -> Result<()> {
         output.break_run();
     }
     Ok(())
+}
+
+/// Whether the first members of `object` are `cells`.
+#[inline]
+fn starts_alike(object: &str, cells: &[Cell], shape: &mut Shape, names: &mut Names) -> bool {
+    let (mut scanner, mut member) = (Scanner::new(object), None);
+    cells.iter().all(|(name, value)| {
+        member = scanner.member(member, shape, names).ok().flatten();
+        member == Some(*name) && scanner.value().is_ok_and(|old| old == *value)
+    })
 }
 
 /// The cells of a message's key. Their names are left in `key_names`.
