@@ -23,8 +23,9 @@ const SAMPLE_ROWS: usize = 256;
 
 /// How to write rows like `rows`. The `indexed` columns get statistics for each page.
 pub fn properties(rows: &RecordBatch, indexed: &[String]) -> WriterProperties {
+    let zstd = Compression::ZSTD(ZstdLevel::default());
     let mut properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_compression(zstd)
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_data_page_row_count_limit(if indexed.is_empty() { 16 * PAGE_ROWS } else { PAGE_ROWS })
@@ -32,40 +33,34 @@ pub fn properties(rows: &RecordBatch, indexed: &[String]) -> WriterProperties {
     for (field, array) in rows.schema_ref().fields().iter().zip(rows.columns()) {
         let path = || ColumnPath::new(vec![field.name().clone()]);
         let is_indexed = indexed.iter().any(|name| tidewell_model::same_name(name, field.name()));
-        if is_indexed {
-            properties = properties.set_column_statistics_enabled(path(), EnabledStatistics::Page);
-        }
-        let encoded = |properties: parquet::file::properties::WriterPropertiesBuilder, encoding| {
-            properties.set_column_encoding(path(), encoding).set_column_compression(path(), Compression::UNCOMPRESSED)
-        };
-        properties = match array.data_type() {
-            DataType::Decimal128(2..=18, _) | DataType::Date32 | DataType::Timestamp(..) => {
-                encoded(properties, Encoding::DELTA_BINARY_PACKED)
-            }
-            kind if kind.is_integer() => encoded(properties, Encoding::DELTA_BINARY_PACKED),
-            // Every look-up reads positions, and snappy undoes quicker than zstd.
-            DataType::Binary if field.name() == POSITION => properties
-                .set_column_encoding(path(), Encoding::DELTA_BYTE_ARRAY)
-                .set_column_compression(path(), Compression::SNAPPY)
-                .set_column_statistics_enabled(
-                    path(),
-                    if is_indexed { EnabledStatistics::Page } else { EnabledStatistics::None },
-                ),
-            DataType::Boolean => properties.set_column_compression(path(), Compression::SNAPPY),
-            DataType::Dictionary(..) | DataType::Utf8 if repeats_itself(array) => properties
-                .set_column_dictionary_enabled(path(), true)
-                .set_column_compression(path(), Compression::SNAPPY),
-            DataType::Utf8 | DataType::Binary if is_indexed || is_sorted(array) => {
-                properties.set_column_encoding(path(), Encoding::DELTA_LENGTH_BYTE_ARRAY)
-            }
+        let statistics = match array.data_type() {
+            _ if is_indexed => EnabledStatistics::Page,
             // The bounds of scattered text skip no file, and cost two comparisons a value.
-            DataType::Utf8 | DataType::Binary => properties
-                .set_column_encoding(path(), Encoding::DELTA_LENGTH_BYTE_ARRAY)
-                .set_column_statistics_enabled(path(), EnabledStatistics::None),
-            _ => properties,
+            DataType::Utf8 | DataType::Binary if !is_sorted(array) => EnabledStatistics::None,
+            _ => EnabledStatistics::Chunk,
+        };
+        let (encoding, compression) = match array.data_type() {
+            kind if is_whole_number(kind) => (Some(Encoding::DELTA_BINARY_PACKED), Compression::UNCOMPRESSED),
+            // Every look-up reads positions, and snappy undoes quicker than zstd.
+            DataType::Binary if field.name() == POSITION => (Some(Encoding::DELTA_BYTE_ARRAY), Compression::SNAPPY),
+            DataType::Dictionary(..) | DataType::Utf8 if repeats_itself(array) => (None, Compression::SNAPPY),
+            DataType::Utf8 | DataType::Binary => (Some(Encoding::DELTA_LENGTH_BYTE_ARRAY), zstd),
+            DataType::Boolean => (Some(Encoding::PLAIN), Compression::SNAPPY),
+            _ => (Some(Encoding::PLAIN), zstd),
+        };
+        properties =
+            properties.set_column_statistics_enabled(path(), statistics).set_column_compression(path(), compression);
+        properties = match encoding {
+            Some(encoding) => properties.set_column_encoding(path(), encoding),
+            None => properties.set_column_dictionary_enabled(path(), true),
         };
     }
     properties.build()
+}
+
+/// Whether Parquet stores the type as an integer.
+fn is_whole_number(kind: &DataType) -> bool {
+    kind.is_integer() || matches!(kind, DataType::Decimal128(2..=18, _) | DataType::Date32 | DataType::Timestamp(..))
 }
 
 /// Evenly spaced values of a text column.

@@ -54,17 +54,38 @@ impl<'a, 'd> Records<'a, 'd> {
         }
         fields.clear();
         self.malformed = false;
-        if self.dialect.widths.is_empty() {
-            self.separated(fields)
-        } else {
-            self.fixed(fields)
+        if self.simple(fields).is_none() {
+            if self.dialect.widths.is_empty() { self.separated(fields) } else { self.fixed(fields) }
         }
         let record = start..self.at;
         self.at = bytes.len().min(self.at + if bytes[self.at..].starts_with(b"\r\n") { 2 } else { 1 });
         Some(record)
     }
 
+    /// Splits a line that has no quote, which most do not. It finds all separators first, so where one field ends
+    /// is not a branch that the next must wait for.
     #[inline]
+    fn simple(&mut self, fields: &mut Vec<Cell<'a>>) -> Option<()> {
+        let Dialect { separator, padded: false, widths, .. } = self.dialect else { return None };
+        let rest = &self.text.as_bytes()[self.at..];
+        let length = memchr::memchr3(b'\n', b'\r', b'"', rest).filter(|end| rest[*end] != b'"' && widths.is_empty())?;
+        let (line, mut start) = (&self.text[self.at..self.at + length], 0);
+        for (block, bytes) in rest.get(..length.next_multiple_of(64))?.as_chunks::<64>().0.iter().enumerate() {
+            let words = bytes.as_chunks::<8>().0.iter().enumerate();
+            let mut ends = words
+                .fold(0, |ends, (index, word)| ends | equal_bits(u64::from_le_bytes(*word), *separator) << (8 * index));
+            ends &= u64::MAX >> (64 * (block + 1)).saturating_sub(length);
+            while ends != 0 {
+                let end = 64 * block + ends.trailing_zeros() as usize;
+                self.push_bare(&line[start..end], fields);
+                (start, ends) = (end + 1, ends & (ends - 1));
+            }
+        }
+        self.push_bare(&line[start..], fields);
+        self.at += length;
+        Some(())
+    }
+
     fn separated(&mut self, fields: &mut Vec<Cell<'a>>) {
         let (bytes, Dialect { separator, padded, never_quoted, .. }) = (self.text.as_bytes(), self.dialect);
         let mut quoted = 0;
@@ -152,6 +173,15 @@ impl<'a, 'd> Records<'a, 'd> {
             line = rest.as_str();
         }
     }
+}
+
+/// A bit for each byte of `word` that is `byte`.
+#[inline(always)]
+fn equal_bits(word: u64, byte: u8) -> u64 {
+    const LOW_BITS: u64 = 0x7F7F_7F7F_7F7F_7F7F;
+    let difference = word ^ u64::from_le_bytes([byte; 8]);
+    let zeros = !(((difference & LOW_BITS) + LOW_BITS) | difference | LOW_BITS);
+    zeros.wrapping_mul(0x0002_0408_1020_4081) >> 56
 }
 
 /// The quote that ends the field whose inside starts at `at`.
