@@ -8,9 +8,8 @@
 //! `order` reorders and drops repeats, `apply` writes history, and `write` writes current.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
 
 use tidewell_operators::{Epoch, per_epoch, state};
 use timely::container::CapacityContainerBuilder;
@@ -18,11 +17,12 @@ use timely::dataflow::operators::vec::{Broadcast, Map};
 use timely::dataflow::operators::{Exchange, Inspect, Probe};
 use timely::dataflow::{InputHandle, ProbeHandle, Scope};
 
-use crate::Control;
 use crate::committing::Report;
+use crate::control::lock;
 use crate::cut::{Agreement, Mark};
-use crate::intake::Intake;
+use crate::derived::{Context, Tables};
 use crate::parcel::{Json, Parcel, Seat};
+use crate::run::Shared;
 use crate::shard::Shard;
 
 type Input<T> = InputHandle<Epoch, CapacityContainerBuilder<Vec<T>>>;
@@ -36,15 +36,10 @@ pub(crate) struct Handles {
     pub last_epoch: Rc<std::cell::Cell<Option<Epoch>>>,
 }
 
-pub(crate) fn build(
-    scope: Scope<Epoch>,
-    seat: Seat,
-    shard: &Rc<RefCell<Shard>>,
-    mut agreement: Agreement,
-    intake: &Arc<Intake>,
-    control: &Arc<Control>,
-    reports: Option<SyncSender<Report>>,
-) -> Handles {
+pub(crate) fn build(scope: Scope<Epoch>, seat: Seat, shard: &Rc<RefCell<Shard>>, shared: &Shared) -> Handles {
+    let Shared { plan, options, lake, intake, control, .. } = shared;
+    let mut agreement = Agreement::new(&shared.state, &shared.sources);
+    let reports = (seat.index == 0).then(|| lock(&shared.reports).take()).flatten();
     let mut handles =
         Handles { parcels: Input::new(), marks: Input::new(), probe: ProbeHandle::new(), last_epoch: Rc::default() };
     let parcels = handles.parcels.to_stream(scope).exchange(|parcel| parcel.worker as u64);
@@ -86,19 +81,28 @@ pub(crate) fn build(
     });
 
     let (own, fails) = (shard.clone(), control.clone());
-    let (written, _) = per_epoch::<_, _, _, ()>("Write", offered, changes, move |epoch, mut offered, changes| {
-        let report = offered.pop().and_then(|offered| {
+    let (mut written, changes) = per_epoch("Write", offered, changes, move |epoch, mut offered, changes| {
+        let written = offered.pop().and_then(|offered| {
             let cut = offered.cut.clone();
-            let staged = fails.ok(own.borrow_mut().write(epoch, offered, changes))?;
-            Some(Json(Report {
-                staged,
-                commits: cut.commits,
-                is_last: cut.is_last,
-                was_put_off: cut.commit_was_due && !cut.commits,
-            }))
+            let (staged, changes) = fails.ok(own.borrow_mut().write(epoch, offered, changes))?;
+            let was_put_off = cut.commit_was_due && !cut.commits;
+            Some((vec![Json(Report { staged, commits: cut.commits, is_last: cut.is_last, was_put_off })], changes))
         });
-        (report.into_iter().collect(), Vec::new())
+        written.unwrap_or_default()
     });
+
+    if let Some(program) = &options.program {
+        let context = Context {
+            plan: plan.clone(),
+            lake: lake.clone(),
+            state: shared.state.clone(),
+            seat,
+            control: control.clone(),
+        };
+        let mut tables = Tables { context, changes, reports: written, watched: BTreeSet::new() };
+        control.ok(program(&mut tables));
+        (written, shard.borrow_mut().watched) = (tables.reports, tables.watched);
+    }
 
     // The send blocks while the committer is behind. If it has failed, the run is ending anyway.
     let send = move |Json(report)| _ = reports.as_ref().map(|reports| reports.send(report).is_ok());

@@ -60,6 +60,11 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
+    /// Each worker numbers its rows from here. Ids below the first worker's are those of recovered rows.
+    pub fn first_row_id(self) -> RowId {
+        RowId::MIN.saturating_add((self.index as u64 + 1) << 48)
+    }
+
     /// One worker of each process speaks for its sources.
     pub fn leads_process(self) -> bool {
         self.index.is_multiple_of(self.threads)

@@ -36,7 +36,15 @@ pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, 
         }
         source.arrivals = source.arrivals.max(old.arrivals);
     }
-    let stored = tables.map(|(name, table)| (name.clone(), table.schema.clone()));
+    // A table that has no row yet can start afresh, as it must when a wrong `key` had every row rejected.
+    let (mut stored, mut starts_afresh) = (Vec::new(), false);
+    for (name, table) in tables {
+        let entry = (name.clone(), table.schema.clone());
+        let is_misfit =
+            table.ledger.applied + table.ledger.held == 0 && Catalog::new(spec.clone(), [entry.clone()]).is_err();
+        starts_afresh |= is_misfit;
+        stored.extend((!is_misfit).then_some(entry));
+    }
     let catalog = Catalog::new(spec.clone(), stored).map_err(|error| error.blame(Fault::Usage))?;
 
     // A table that is new to a source has missed what the source gave before. The others will know that as repeats.
@@ -45,9 +53,13 @@ pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, 
         .iter()
         .map(|table| format!("{} from {}", table.name, table.from.as_deref().unwrap_or("*")))
         .collect();
-    let has_grown = spec.order != Order::Exact && selection.iter().any(|entry| !source.selection.contains(entry));
+    let has_grown = spec.order != Order::Exact
+        && (starts_afresh || selection.iter().any(|entry| !source.selection.contains(entry)));
     if !source.offsets.is_empty() && (has_grown || source.ordering != ordering) {
-        if spec.order == Order::Arrival && selection.iter().any(|entry| source.selection.contains(entry)) {
+        if spec.order == Order::Arrival
+            && selection.len() > 1
+            && selection.iter().any(|entry| source.selection.contains(entry))
+        {
             return Err(Error::usage(format!(
                 "source {} has a new table, which has missed what was read before",
                 spec.name

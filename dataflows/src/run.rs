@@ -12,7 +12,7 @@ use tidewell_sources::{Carry, Opening, Order};
 use crate::committing::{Report, commit_reports};
 use crate::cut::Landed;
 use crate::intake::{Feed, Intake};
-use crate::{Control, Plan, recovery, worker};
+use crate::{Control, Plan, Program, recovery, worker};
 
 #[derive(Clone)]
 pub struct Options {
@@ -24,6 +24,8 @@ pub struct Options {
     pub limits: Limits,
     /// The lake to use in place of the plan's.
     pub lake: Option<Lake>,
+    /// Derives more tables from the pipeline's.
+    pub program: Option<Program>,
 }
 
 /// What one worker may keep in memory, in bytes of Arrow data.
@@ -46,6 +48,7 @@ impl Default for Options {
             workers: std::thread::available_parallelism().map_or(1, usize::from),
             limits,
             lake: None,
+            program: None,
         }
     }
 }
@@ -101,6 +104,9 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
         catalogs.push(catalog);
         sources.insert(source.spec.name.clone(), start);
     }
+
+    // The program may have changed, or missed some commits.
+    has_news |= options.program.is_some();
 
     let settings = UpkeepSettings { is_brief: options.once, ..plan.upkeep };
     let committer = Committer::recover(lake.clone(), (*state).clone(), settings)?;

@@ -18,6 +18,7 @@ use tidewell_sources::Order;
 
 use crate::Plan;
 use crate::cut::{Cut, Mark};
+use crate::derived::CurrentChange;
 use crate::parcel::{Contents, Parcel, Rows, Seat};
 use crate::run::Limits;
 
@@ -35,6 +36,8 @@ pub(crate) struct Shard {
     next_row_id: RowId,
     rejects: Vec<Reject>,
     forced: BTreeMap<String, Position>,
+    /// The tables that a program builds on.
+    pub watched: BTreeSet<String>,
 }
 
 struct Table {
@@ -78,11 +81,24 @@ pub(crate) struct Offered {
 
 impl Shard {
     pub fn new(plan: Arc<Plan>, limits: Limits, seat: Seat, lake: Lake, recovered: Arc<LakeState>) -> Self {
-        // Ids below the first worker's are those of recovered rows.
-        let next_row_id = RowId::MIN.saturating_add((seat.index as u64 + 1) << 48);
+        let next_row_id = seat.first_row_id();
         let writer = Writer::new(lake.clone(), (seat.index, seat.peers));
-        let (tables, numbers, rejects, forced) = Default::default();
-        Self { plan, limits, seat, lake, recovered, tables, numbers, writer, state: None, next_row_id, rejects, forced }
+        let (tables, numbers, rejects, forced, watched) = Default::default();
+        Self {
+            plan,
+            limits,
+            seat,
+            lake,
+            recovered,
+            tables,
+            numbers,
+            writer,
+            state: None,
+            next_row_id,
+            rejects,
+            forced,
+            watched,
+        }
     }
 
     /// This worker's part of the next mark.
@@ -323,7 +339,7 @@ impl Shard {
         epoch: Epoch,
         offered: Offered,
         mut changes: Vec<((usize, RowId), isize)>,
-    ) -> Result<Staged> {
+    ) -> Result<(Staged, Vec<CurrentChange>)> {
         let Offered { cut, tables } = offered;
         self.state.as_mut().expect("the graph is built").advance_to(epoch + 1);
         differential_dataflow::consolidation::consolidate(&mut changes);
@@ -332,6 +348,7 @@ impl Shard {
             let of_table = of_table.iter().take_while(move |((table, _), _)| *table == number);
             of_table.filter(move |(_, change)| *change == sign).map(|((_, id), _)| id.get())
         };
+        let mut watched = Vec::new();
         for (number, first_id, Candidates { batches, rows }) in tables {
             let table = &mut self.tables[number];
             let added: Vec<_> = ids(number, 1).collect();
@@ -339,13 +356,28 @@ impl Shard {
                 / batches.iter().map(ChangeBatch::len).sum::<usize>().max(1);
             for added in added.chunks((self.limits.winners_bytes / 3 / row_bytes.max(1)).max(1)) {
                 let rows: Vec<_> = added.iter().map(|id| rows[(id - first_id.get()) as usize]).collect();
-                let file = self.writer.current(&table.name, &ChangeBatch::gather(&table.schema, &batches, &rows)?)?;
+                let batch = ChangeBatch::gather(&table.schema, &batches, &rows)?;
+                let file = self.writer.current(&table.name, &batch)?;
+                if self.watched.contains(&table.name) {
+                    watched.push(CurrentChange {
+                        table: table.name.clone(),
+                        added: Some((batch, added.to_vec())),
+                        retracted: Vec::new(),
+                    });
+                }
                 table.report.current.push((file, RoaringTreemap::from_sorted_iter(added.iter().copied())?));
             }
         }
         let mut staged = Staged::default();
         for (number, table) in self.tables.iter_mut().enumerate() {
             table.report.retracted = RoaringTreemap::from_sorted_iter(ids(number, -1))?;
+            if self.watched.contains(&table.name) {
+                watched.push(CurrentChange {
+                    table: table.name.clone(),
+                    added: None,
+                    retracted: ids(number, -1).collect(),
+                });
+            }
             if let Some(held) = cut.commits.then(|| table.reorder.held(&table.schema)).transpose()?.flatten() {
                 table.report.ledger.held = held.len() as u64;
                 table.report.held.push(self.writer.held(&table.name, &held)?);
@@ -367,7 +399,7 @@ impl Shard {
                 (cut.new_schemas.clone(), cut.all_floors.clone(), cut.sources.clone());
         }
         if cut.commits { self.writer.sync() } else { self.writer.send() }?;
-        Ok(staged)
+        Ok((staged, watched))
     }
 }
 

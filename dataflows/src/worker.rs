@@ -10,7 +10,7 @@ use tidewell_sources::Decoder;
 use timely::worker::Worker;
 
 use crate::control::lock;
-use crate::cut::{Agreement, Mark};
+use crate::cut::Mark;
 use crate::graph::{self, Handles};
 use crate::intake::Next;
 use crate::parcel::{Json, Outbox, Seat};
@@ -19,13 +19,11 @@ use crate::run::Shared;
 use crate::shard::Shard;
 
 pub(crate) fn work(worker: &mut Worker, shared: &Shared) {
-    let Shared { plan, options, lake, state, sources, intake, control, reports, .. } = shared;
+    let Shared { plan, options, lake, state, control, .. } = shared;
     control.add_this_worker();
     let seat = Seat { index: worker.index(), peers: worker.peers(), threads: options.workers };
     let shard = Rc::new(RefCell::new(Shard::new(plan.clone(), options.limits, seat, lake.clone(), state.clone())));
-    let reports = (seat.index == 0).then(|| lock(reports).take()).flatten();
-    let agreement = Agreement::new(state, sources);
-    let mut handles = worker.dataflow(|scope| graph::build(scope, seat, &shard, agreement, intake, control, reports));
+    let mut handles = worker.dataflow(|scope| graph::build(scope, seat, &shard, shared));
     control.ok(feed(worker, shared, seat, &shard, &mut handles));
     // Nothing is left to drain, and after a failure nothing may be.
     shard.borrow_mut().state = None;

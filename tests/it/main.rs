@@ -1,6 +1,14 @@
 //! Tests through the real binary. They are one program, which keeps the build quick.
 
+mod bad_input;
+mod cases;
+mod debezium;
 mod demo;
+mod formats;
+mod library;
+mod promises;
+mod queries;
+mod running;
 mod sqlserver;
-#[allow(dead_code)]
 mod support;
+mod upkeep;

@@ -23,6 +23,21 @@ pub fn mssql(op: &str, row: Value, lsn: u64) -> Value {
     envelope(op, row, source)
 }
 
+/// A change from PostgreSQL. Those at one `lsn` are one transaction.
+pub fn postgres(op: &str, row: Value, lsn: u64) -> Value {
+    let sequence = json!([(lsn - 1).to_string(), lsn.to_string()]).to_string();
+    let source = json!({"connector": "postgresql", "schema": "public", "lsn": lsn, "sequence": sequence, "ts_ms": START_MILLIS + lsn * 1000});
+    envelope(op, row, source)
+}
+
+pub fn mysql(op: &str, row: Value, file: u32, pos: u64) -> Value {
+    envelope(
+        op,
+        row,
+        json!({"connector": "mysql", "file": format!("binlog.{file:06}"), "pos": pos, "row": 0, "ts_ms": START_MILLIS}),
+    )
+}
+
 /// JSON lines.
 pub fn jsonl<'a>(messages: impl IntoIterator<Item = &'a Value>) -> String {
     messages.into_iter().map(|message| format!("{message}\n")).collect()

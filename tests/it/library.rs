@@ -1,0 +1,95 @@
+//! The library interface, through its example.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use serde_json::json;
+use tidewell::{Options, Plan, Program};
+
+use crate::support::messages::{jsonl, mssql};
+use crate::support::{Project, delta, lines};
+
+#[path = "../../examples/revenue_by_city.rs"]
+#[expect(dead_code, reason = "its `main` is not called")]
+mod example;
+
+const CONFIG: &str = "[lake]\npath = 'lake'\ncommit_rows = 20\n\
+    [sources.s]\nkind = 'files'\npaths = ['in/*']\nformat = 'debezium'\nmax_lateness = 0\n\
+    [tables.orders]\nsource = 's'\nfrom = 'orders'\nkey = ['id']\ncolumns = { amount = 'decimal(12,2)' }\n\
+    [tables.customers]\nsource = 's'\nfrom = 'customers'\nkey = ['id']\n";
+
+fn run(project: &Project, workers: usize, program: Program) -> tidewell::Result<()> {
+    let options = Options { once: true, workers, program: Some(program), ..Options::default() };
+    tidewell::run(&Plan::load(&project.path("pipeline.toml"))?, &options, &Arc::default()).map(drop)
+}
+
+fn add_changes(project: &Project, rng: &mut Rng, round: u64) {
+    let changes = (round * 100..round * 100 + 70).map(|lsn| {
+        let (table, row) = match rng.u8(..3) {
+            0 => ("customers", json!({"id": rng.u8(..6), "city": rng.choice(["Oslo", "Lima", "Pune"])})),
+            _ => (
+                "orders",
+                json!({"id": rng.u8(..25), "customer_id": rng.u8(..7), "amount": format!("{}.25", rng.u8(..))}),
+            ),
+        };
+        let mut change = mssql(if rng.u8(..4) == 0 { "d" } else { "u" }, row, lsn);
+        change["source"]["table"] = table.into();
+        change
+    });
+    project.write(&format!("in/{round}"), jsonl(&changes.collect::<Vec<_>>()));
+}
+
+#[test]
+fn revenue_by_city_equals_its_recomputation_at_every_commit() {
+    let (project, rng) = (Project::new(CONFIG), &mut Rng::with_seed(1));
+    let lake = Plan::load(&project.path("pipeline.toml")).unwrap().lake().unwrap();
+    for (round, workers) in [(0, 2), (1, 3), (2, 0), (3, 1)] {
+        add_changes(&project, rng, round);
+        // The program misses one round, and must catch up.
+        if workers == 0 {
+            project.once(2).ok();
+            continue;
+        }
+        let first = lake.state().unwrap().commit + 1;
+        run(&project, workers, Arc::new(example::revenue_by_city)).unwrap();
+        assert!(lake.state().unwrap().commit > first);
+        for state in (first..=lake.state().unwrap().commit).map(|commit| lake.state_at(commit).unwrap()) {
+            let read = |table: &str| {
+                delta::read(&project.path(&format!("lake/{table}/current")), state.tables[table].current.version())
+            };
+            let (customers, mut revenue) = (read("customers"), BTreeMap::<&str, (u32, i64)>::new());
+            for order in read("orders") {
+                if let Some(customer) = customers.iter().find(|customer| customer["id"] == order["customer_id"]) {
+                    let (orders, cents) = revenue.entry(customer["city"].as_str().unwrap()).or_default();
+                    *orders += 1;
+                    *cents += order["amount"].as_str().unwrap().replace('.', "").parse::<i64>().unwrap();
+                }
+            }
+            let wanted = revenue
+                .iter()
+                .map(|(city, (orders, cents))| format!("{city}|{orders}|{}.{:02}", cents / 100, cents % 100));
+            assert_eq!(lines(&read("revenue_by_city"), &["city", "orders", "revenue"]), wanted.collect::<Vec<_>>());
+        }
+    }
+    let versions = project.count("revenue_by_city", "applied");
+    run(&project, 2, Arc::new(example::revenue_by_city)).unwrap();
+    assert_eq!(project.count("revenue_by_city", "applied"), versions);
+    project.command("verify", &[]).ok();
+}
+
+#[test]
+fn two_rows_with_one_key_stop_the_commit() {
+    let project = Project::new(&CONFIG.replace("commit_rows = 20", ""));
+    add_changes(&project, &mut Rng::with_seed(1), 0);
+    let error = run(
+        &project,
+        2,
+        Arc::new(|tables| {
+            let rows = tables.current("orders", &["customer_id", "id"])?;
+            tables.commit("wrong", &[("customer_id", "int64"), ("id", "int64")], 1, rows)
+        }),
+    );
+    assert!(error.unwrap_err().to_string().contains("must have one row"));
+    assert_eq!(project.status()["commit"], 0);
+}

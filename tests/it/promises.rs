@@ -1,0 +1,176 @@
+//! Seeded tests of the promises against the oracle. A failure prints its seed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tidewell::{Limits, Options, Plan};
+use tidewell_testkit::workload::{
+    self, Change, TABLES, TABLES_CONFIG, assert_lake, debezium_lines, disorder, simulate,
+};
+
+use crate::support::{Project, delta, eventually};
+
+pub fn bank(lake: &str, source: &str) -> Project {
+    Project::new(&format!(
+        "[lake]\npath = 'lake'\n{lake}\n[sources.s]\nkind = 'files'\npaths = ['in/*']\nformat = 'debezium'\n{source}\n{TABLES_CONFIG}"
+    ))
+}
+
+/// Prints the seed if the test fails while this lives.
+pub struct Seed(pub u64);
+
+impl Drop for Seed {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the seed was {}", self.0);
+        }
+    }
+}
+
+#[track_caller]
+fn assert_ledger(project: &Project, delivered: &[Change]) {
+    let status = project.status();
+    for table in TABLES {
+        let received = delivered.iter().filter(|change| change.table == table).count();
+        let applied = workload::expected(table, delivered).0.len();
+        let figures = ["received", "applied", "duplicate", "rejected", "held"]
+            .map(|figure| status["tables"][table][figure].clone());
+        assert_eq!(figures, [received, applied, received - applied, 0, 0], "the ledger of {table}");
+    }
+}
+
+/// The sum of all amounts at each commit, from the Delta versions that its record names.
+fn balances(project: &Project) -> Vec<i64> {
+    let lake = Plan::load(&project.path("pipeline.toml")).unwrap().lake().unwrap();
+    let balance = |commit| {
+        let state = lake.state_at(commit).unwrap();
+        let rows = TABLES.iter().flat_map(|table| {
+            delta::read(&project.path(&format!("lake/{table}/current")), state.tables[*table].current.version())
+        });
+        rows.map(|row| row["amount"].as_i64().unwrap()).sum()
+    };
+    lake.commits().unwrap().into_iter().map(balance).collect()
+}
+
+/// Runs in this process, with so little memory that every buffer overflows.
+fn run_cramped(project: &Project, rng: &mut Rng) {
+    let limits =
+        Limits { epoch_bytes: rng.usize(1..8000), held_bytes: rng.usize(..4000), winners_bytes: rng.usize(1..3000) };
+    let options = Options { once: true, workers: rng.usize(1..5), limits, ..Options::default() };
+    tidewell::run(&Plan::load(&project.path("pipeline.toml")).unwrap(), &options, &Arc::default()).unwrap();
+}
+
+#[test]
+fn any_order_repeats_commits_restarts_and_workers_give_the_same_lake() {
+    for seed in (0..24).map(Seed) {
+        let rng = &mut Rng::with_seed(seed.0);
+        let log = simulate(rng, 50, 12);
+        let distance = [0, 10, 1000][rng.usize(..3)];
+        let delivered = disorder(rng, &log, distance);
+        let lake = format!(
+            "commit_rows = {}\nretention = '{}'",
+            [7, 40, 10_000][rng.usize(..3)],
+            ["0s", "1h"][rng.usize(..2)]
+        );
+        let project = bank(&lake, &format!("max_lateness = '{}ms'", [0, 30, 5000][rng.usize(..3)]));
+        let mut done = 0;
+        while done < delivered.len() {
+            let end = delivered.len().min(done + rng.usize(1..120));
+            for change in &delivered[done..end] {
+                project.append(&format!("in/{}", rng.u8(..3)), &debezium_lines([change]));
+            }
+            if seed.0 % 2 == 0 {
+                run_cramped(&project, rng)
+            } else {
+                _ = project.once(rng.usize(1..5)).ok()
+            }
+            done = end;
+            assert_lake(&project.path("lake"), &delivered[..done]);
+        }
+        assert_ledger(&project, &delivered);
+        project.command("verify", &[]).ok();
+    }
+}
+
+#[test]
+fn commits_cut_between_transactions_across_tables() {
+    for seed in (0..6).map(Seed) {
+        let rng = &mut Rng::with_seed(seed.0);
+        let log = simulate(rng, 80, 10);
+        let project = bank("commit_rows = 25", if seed.0 < 3 { "max_lateness = 0" } else { "max_lateness = '100ms'" });
+        let delivered = disorder(rng, &log, if seed.0 < 3 { 0 } else { 5 });
+        delivered.iter().for_each(|change| project.append(&format!("in/{}", change.table), &debezium_lines([change])));
+        if seed.0 % 2 == 0 {
+            run_cramped(&project, rng)
+        } else {
+            _ = project.once(3).ok()
+        }
+        assert_eq!(TABLES.map(|table| project.count(table, "late")), [0, 0]);
+        let balances = balances(&project);
+        assert!(
+            balances.iter().all(|balance| *balance == 0) && (seed.0 % 2 == 0 || balances.len() > 3),
+            "{balances:?}"
+        );
+    }
+}
+
+#[test]
+fn a_transaction_larger_than_memory_is_committed_whole() {
+    let rng = &mut Rng::with_seed(1);
+    let mut log = simulate(rng, 150, 1000);
+    log.iter_mut().for_each(|change| change.transaction = change.transaction.div_ceil(75));
+    let project = bank("commit_rows = 10", "max_lateness = 0");
+    project.write("in/log", debezium_lines(&log));
+    run_cramped(&project, rng);
+    assert!(balances(&project).iter().all(|balance| *balance == 0));
+    assert_lake(&project.path("lake"), &log);
+}
+
+/// With tiny commits and no retention, compaction and clean-up are always under way when a kill comes.
+#[test]
+fn kills_at_random_moments_lose_and_double_nothing() {
+    for seed in (0..3).map(Seed) {
+        let rng = &mut Rng::with_seed(seed.0);
+        let log = simulate(rng, 500, 40);
+        let delivered = disorder(rng, &log, [20, 2000][seed.0 as usize % 2]);
+        let project = bank("commit_rows = 12\nretention = '0s'\nsnapshot_every = '0s'", "max_lateness = '50ms'");
+        delivered.iter().for_each(|change| project.append(&format!("in/{}", change.id % 3), &debezium_lines([change])));
+        for _ in 0..12 {
+            let before = project.status()["commit"].clone();
+            let mut running = project.start(&["--once", "--workers", &rng.usize(1..4).to_string()]);
+            if rng.bool() {
+                eventually("it commits", || {
+                    running.has_ended()
+                        || project.command("status", &["--json"]).stdout.lines().nth(1)
+                            != Some(&format!("  \"commit\": {before},"))
+                });
+            }
+            std::thread::sleep(Duration::from_millis(rng.u64(..80)));
+        }
+        project.once(2).ok();
+        assert_lake(&project.path("lake"), &delivered);
+        assert_ledger(&project, &delivered);
+        let commits = project.status()["commit"].as_u64().unwrap() as usize;
+        assert!(
+            delta::snapshot(&project.path("lake/a/history"), None).files.len() < commits / 2,
+            "nothing was compacted"
+        );
+    }
+}
+
+#[test]
+fn a_whole_replay_adds_no_row() {
+    let rng = &mut Rng::with_seed(2);
+    let log = simulate(rng, 200, 30);
+    let project = bank("", "");
+    project.write("in/first", debezium_lines(&log));
+    project.once(2).ok();
+    let versions =
+        |project: &Project| ["history_version", "current_version"].map(|version| project.count("a", version));
+    let before = versions(&project);
+    project.write("in/again", debezium_lines(log.iter().rev()));
+    project.once(3).ok();
+    assert_eq!(versions(&project), before);
+    assert_ledger(&project, &[log.clone(), log].concat());
+}
