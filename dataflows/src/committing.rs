@@ -71,7 +71,6 @@ pub(crate) fn commit_reports(
 fn landed(record: Record) -> Landed {
     let history = record.tables.into_iter().map(|(name, table)| (name, table.history));
     Landed {
-        // Workers know of the files that they wrote. What is news to them is a rewrite.
         history: history.filter(|(_, changes)| !changes.is_empty()).collect(),
         offsets: record.sources.into_iter().map(|(name, source)| (name, source.offsets)).collect(),
     }

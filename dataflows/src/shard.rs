@@ -222,7 +222,9 @@ impl Shard {
             table.history.set_schema(schema);
             table.winners.conform(schema)?;
         }
-        for (name, changes) in cut.landed.iter().flat_map(|landed| &landed.history) {
+        for (name, changes) in
+            cut.landed.iter().flat_map(|landed| &landed.history).filter(|(name, _)| cut.schemas.contains_key(*name))
+        {
             let number = self.number(name, cut)?;
             changes.remove.iter().for_each(|name| self.tables[number].history.remove(name));
             changes.put.iter().for_each(|file| self.tables[number].history.add(file));

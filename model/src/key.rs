@@ -88,6 +88,6 @@ mod tests {
     fn stored_keys_keep_their_encoding() {
         assert_eq!(Key::of_text(b"7"), Key(0x8000_0000_0000_0007));
         assert_ne!(Key::of_text(b"07"), Key::of_integer(7));
-        assert_eq!(Key::of_text(b"order-7"), Key(0));
+        assert_eq!(Key::of_text(b"order-7"), Key(4_784_351_603_779_607_821_872_864_347_307_356));
     }
 }

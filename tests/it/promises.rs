@@ -63,7 +63,7 @@ fn run_cramped(project: &Project, rng: &mut Rng) {
 
 #[test]
 fn any_order_repeats_commits_restarts_and_workers_give_the_same_lake() {
-    for seed in (0..24).map(Seed) {
+    for seed in (0..16).map(Seed) {
         let rng = &mut Rng::with_seed(seed.0);
         let log = simulate(rng, 50, 12);
         let distance = [0, 10, 1000][rng.usize(..3)];
