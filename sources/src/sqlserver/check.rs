@@ -168,7 +168,8 @@ impl Check<'_> {
             return Ok(());
         }
         let fork = self.database.recovery_fork(&mut self.connection)?;
-        self.findings.extend(poll::fault(self.config, &self.progress, fork.as_deref(), table).map(Finding::from));
+        self.findings
+            .extend(poll::fault(&mut self.connection, &self.progress, fork.as_deref(), table)?.map(Finding::from));
         let trigger = match self.config.mode {
             Mode::Audit => self
                 .require("SELECT", &audit::name(table))

@@ -95,8 +95,9 @@ impl Config {
     pub(super) fn driver_settings(&self) -> Result<tiberius::Config> {
         // The driver's message could quote a part of the password.
         tiberius::Config::from_ado_string(self.connection.expose()).map_err(|_| {
-            Error::usage("expected a connection string such as \"Server=HOST,1433;Database=NAME;User Id=…;Password=…\"")
-                .hint("Put a value that has `;` or `=` in single quotes. Give only one of the `TrustServerCertificate` settings.")
+            Error::usage("expected a connection string, as in \"Server=HOST,1433;Database=NAME;User Id=…\"")
+                .hint("Put a value that has `;` or `=` in single quotes.")
+                .hint("Give only one of the `TrustServerCertificate` settings.")
         })
     }
 

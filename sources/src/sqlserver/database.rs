@@ -26,7 +26,8 @@ pub struct Database {
 impl Database {
     pub fn read(connection: &mut Connection) -> Result<Self> {
         let sql = "SELECT name, USER_NAME(), CAST(SERVERPROPERTY('EngineEdition') AS int),
-                       CAST(DATABASEPROPERTYEX(DB_NAME(), 'Updateability') AS sysname), is_cdc_enabled, is_broker_enabled,
+                       CAST(DATABASEPROPERTYEX(DB_NAME(), 'Updateability') AS sysname),
+                       is_cdc_enabled, is_broker_enabled,
                        HAS_PERMS_BY_NAME(QUOTENAME(DB_NAME()), 'DATABASE', 'VIEW DATABASE STATE'),
                        HAS_PERMS_BY_NAME(QUOTENAME(DB_NAME()), 'DATABASE', 'VIEW DATABASE PERFORMANCE STATE'),
                        SYSDATETIMEOFFSET(), DATEPART(TZOFFSET, SYSDATETIMEOFFSET()), collation_name

@@ -126,9 +126,11 @@ impl Table {
         }
         let find = |name: &String| columns.iter().find(|column| same_name(&column.name, name));
         if let Some(missing) = key.iter().find(|name| find(name).is_none()) {
+            let readable = list(columns.iter().map(|column| column.name.clone()));
             return Err(Error::usage(format!("table {} can't read its key column {missing:?}", wanted.name))
-                .detail(format!("Of {} it can read {}.", wanted.source.name, list(columns.iter().map(|c| c.name.clone()))))
-                .hint("Set `key` to other columns. A key can't be excluded, and with CDC it must be captured and not computed."));
+                .detail(format!("Of {} it can read {readable}.", wanted.source.name))
+                .hint("Set `key` to other columns.")
+                .hint("A key can't be excluded, and with CDC it must be captured and not computed."));
         }
         if !index.iter().all(|name| find(name).is_some_and(Column::can_bind)) {
             index.clear();

@@ -1,5 +1,6 @@
 //! A small blocking client with which tests set up a server, real or not.
 
+use futures_util::TryStreamExt;
 use tiberius::{ColumnData, Config};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
@@ -15,6 +16,7 @@ impl Client {
     pub fn connect(connection: &str) -> tiberius::Result<Self> {
         let mut config = Config::from_ado_string(connection)?;
         config.command_timeout(None);
+        config.packet_size(16_383);
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let client = runtime.block_on(async {
             let socket = TcpStream::connect(config.get_addr()).await?;
@@ -30,6 +32,17 @@ impl Client {
             self.runtime.block_on(async { self.client.simple_query(batch).await?.into_results().await })?;
         let line = |row: tiberius::Row| row.into_iter().map(show).collect::<Vec<_>>().join("|");
         Ok(results.pop().unwrap_or_default().into_iter().map(line).collect())
+    }
+
+    /// Reads a query's rows and throws them away, which is as fast as the driver goes. Returns how many there were.
+    pub fn discard(&mut self, query: &str) -> tiberius::Result<u64> {
+        self.runtime.block_on(async {
+            let (mut items, mut count) = (self.client.simple_query(query).await?, 0);
+            while let Some(item) = items.try_next().await? {
+                count += u64::from(item.as_row().is_some());
+            }
+            Ok(count)
+        })
     }
 
     /// Runs a script whose batches are parted by lines that say `GO`, and panics if the server refuses one.

@@ -72,6 +72,12 @@ impl StandIn {
         self.address
     }
 
+    /// Logs in as `sa`, and trusts the certificate unseen.
+    pub fn connection_string(&self) -> String {
+        let (host, port) = (self.address.ip(), self.address.port());
+        format!("Server={host},{port};User Id=sa;Password={PASSWORD};TrustServerCertificate=true")
+    }
+
     pub fn certificate_pem(&self) -> &str {
         &self.tls.certificate_pem
     }

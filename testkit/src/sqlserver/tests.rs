@@ -1,11 +1,9 @@
 //! The stand-in shows the documented behaviours that a change reader has to survive.
 
-use super::{Client, PASSWORD, StandIn};
+use super::{Client, StandIn};
 
 fn connect(server: &StandIn, database: &str) -> Client {
-    let port = server.address().port();
-    let login = format!("User Id=sa;Password={PASSWORD};TrustServerCertificate=true");
-    Client::connect(&format!("Server=127.0.0.1,{port};Database={database};{login}")).unwrap()
+    Client::connect(&format!("{};Database={database}", server.connection_string())).unwrap()
 }
 
 /// A database whose table `t` has these columns and is captured.

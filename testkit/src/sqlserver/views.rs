@@ -106,7 +106,8 @@ fn catalog(name: &str, database: &Database, state: &DatabaseState) -> Option<Res
             state.triggers.iter().map(|t| row![t.name.object, state.table(&t.table).ok().map(|t| t.id), false]),
         ),
         "sys.service_queues" => Rows::new(
-            "name sysname, object_id int, schema_id int, is_receive_enabled bit, is_poison_message_handling_enabled bit",
+            "name sysname, object_id int, schema_id int, is_receive_enabled bit,
+             is_poison_message_handling_enabled bit",
             queues().map(|q| row![q.name.object, q.id, schema_id(&q.name), q.enabled, q.poison_handling]),
         ),
         _ => return None,

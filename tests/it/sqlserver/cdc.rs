@@ -91,7 +91,8 @@ fn deferred_updates_apply_in_the_true_order() {
 
 #[test]
 fn a_key_that_changes_its_spelling_or_is_not_the_primary_key_leaves_no_ghost() {
-    let schema = "CREATE TABLE orders (id varchar(9) PRIMARY KEY, item varchar(9)); CREATE TABLE items (id int PRIMARY KEY, code int)";
+    let schema = "CREATE TABLE orders (id varchar(9) PRIMARY KEY, item varchar(9));
+            CREATE TABLE items (id int PRIMARY KEY, code int)";
     for shop in [Shop::new(schema), Shop::on_standin(&format!("{schema}; EXEC standin.respelling_is_update"))] {
         let mut shop = shop.capturing(&["orders", "items"]);
         shop.configure("", &["orders", "items\nkey = [\"code\"]"]);
@@ -129,18 +130,23 @@ fn a_second_instance_takes_over_and_a_reload_fills_in_its_column() {
     let mut shop = Shop::new(ORDERS).capturing(&["orders"]);
     shop.run();
     shop.sql.run("INSERT INTO orders VALUES (1, 'a'); ALTER TABLE orders ADD size int NOT NULL DEFAULT 7");
-    shop.sql.run("INSERT INTO orders VALUES (2, 'b', 8)");
+    shop.sql.run("ALTER TABLE orders ADD weight int");
+    shop.sql.run("INSERT INTO orders VALUES (2, 'b', 8, 1)");
     shop.capture("orders", "orders ]v2");
-    assert_says(&shop.apply("INSERT INTO orders VALUES (3, 'c', 9)"), &["moves to capture instance"]);
+    assert_says(&shop.apply("INSERT INTO orders VALUES (3, 'c', 9, 1)"), &["moves to capture instance"]);
     shop.apply(
-        "EXEC sys.sp_cdc_disable_table @source_schema = N'dbo', @source_name = N'orders', @capture_instance = N'dbo_orders';
-         ALTER TABLE orders ALTER COLUMN size bigint; ALTER TABLE orders DROP COLUMN item
+        "EXEC sys.sp_cdc_disable_table @source_schema = N'dbo', @source_name = N'orders',
+         @capture_instance = N'dbo_orders';
+         ALTER TABLE orders ALTER COLUMN weight bigint; ALTER TABLE orders DROP COLUMN item
          GO
-         INSERT INTO orders VALUES (4, 5000000000)",
+         INSERT INTO orders VALUES (4, 6, 5000000000)",
     );
-    assert_eq!(shop.changes("orders", "all", "id, item, size"), ["1|a|null", "2|b|null", "3|c|9", "4|null|5000000000"]);
+    assert_eq!(
+        shop.changes("orders", "all", "id, item, weight"),
+        ["1|a|null", "2|b|null", "3|c|1", "4|null|5000000000"]
+    );
     shop.ends_with(0, "reload orders");
-    shop.assert_equal("orders", "id, size");
+    shop.assert_equal("orders", "id, size, weight");
 }
 
 #[test]

@@ -71,7 +71,11 @@ fn verify_tells_lag_from_damage() {
 #[test]
 fn mistakes_are_named() {
     let shop = Shop::new(&format!(
-        "{ORDERS} CREATE TABLE sums (n int, id AS n + 1 PERSISTED PRIMARY KEY)\nGO\nCREATE SCHEMA old\nGO\nCREATE TABLE old.orders (id int)"
+        "{ORDERS} CREATE TABLE sums (n int, id AS n + 1 PERSISTED PRIMARY KEY)
+         GO
+         CREATE SCHEMA old
+         GO
+         CREATE TABLE old.orders (id int)"
     ))
     .capturing(&["sums"]);
     let cases: [(&str, &[&str], &str); 9] = [

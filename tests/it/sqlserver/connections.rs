@@ -17,7 +17,7 @@ fn the_certificate_is_verified_by_default() {
     let mut shop = Shop::on_standin(ORDERS);
     let standin = shop.standin.as_ref().unwrap();
     shop.project.write("server.pem", standin.certificate_pem());
-    let untrusting = connection_to(standin).replace(";TrustServerCertificate=true", "");
+    let untrusting = standin.connection_string().replace(";TrustServerCertificate=true", "");
     assert_says(&check(&mut shop, 1, &untrusting, ""), &["certificate", "TrustServerCertificateCA"]);
     let trusting = format!("{untrusting};TrustServerCertificateCA=server.pem");
     check(&mut shop, 0, &trusting, "");
@@ -29,7 +29,7 @@ fn the_certificate_is_verified_by_default() {
 #[test]
 fn logins_by_password_and_by_token() {
     let mut shop = Shop::on_standin(ORDERS);
-    let right = connection_to(shop.standin.as_ref().unwrap());
+    let right = shop.standin.as_ref().unwrap().connection_string();
     let printed = check(&mut shop, 1, &right.replace(PASSWORD, "Wrong-1"), "");
     assert!(printed.contains("Login failed") && !printed.contains("Wrong-1"), "{printed}");
     let anonymous = right.replace(&format!("User Id=sa;Password={PASSWORD};"), "");
@@ -43,7 +43,7 @@ fn logins_by_password_and_by_token() {
 fn a_redirect_is_followed() {
     let (mut shop, gateway) = (Shop::on_standin(ORDERS), StandIn::listen("127.0.0.1:0").unwrap());
     gateway.redirect_to(shop.standin.as_ref().unwrap().address());
-    assert_says(&check(&mut shop, 0, &connection_to(&gateway), ""), &["dbo.orders"]);
+    assert_says(&check(&mut shop, 0, &gateway.connection_string(), ""), &["dbo.orders"]);
 }
 
 /// The browser's port is fixed, so each run takes a loopback address of its own, which only Linux offers.
@@ -52,7 +52,7 @@ fn a_redirect_is_followed() {
 fn a_named_instance_is_found_by_the_browser_unless_it_has_a_port() {
     let standin = StandIn::listen(&format!("127.77.{}.{}:0", fastrand::u8(..), fastrand::u8(1..255))).unwrap();
     standin.announce_as("SHOP").unwrap();
-    let (direct, port) = (connection_to(&standin), format!(",{}", standin.address().port()));
+    let (direct, port) = (standin.connection_string(), format!(",{}", standin.address().port()));
     let mut shop = Shop::create(&direct, Some(standin), ORDERS);
     check(&mut shop, 0, &direct.replace(&port, "\\SHOP"), "");
     check(&mut shop, 0, &direct.replace(&port, &format!("\\OTHER{port}")), "");

@@ -15,7 +15,8 @@ fn with_three_orders(mut shop: Shop) -> Shop {
     shop
 }
 
-/// The run stops with `cause` and adds nothing. A reload then records what [`MISSED`] did, and the log is followed again.
+/// The run stops with `cause` and adds nothing. A reload then records what [`MISSED`] did, and the log is followed
+/// again.
 #[track_caller]
 fn assert_stops_until_reloaded(shop: &mut Shop, cause: &str) {
     assert_says(&shop.ends_with(1, "run --once"), &[cause, "tidewell reload CONFIG orders"]);
@@ -49,7 +50,8 @@ fn clean_up_during_a_read() {
 fn a_replaced_capture_instance() {
     let mut shop = following(Shop::new(ORDERS));
     shop.sql.run(&format!(
-        "EXEC sys.sp_cdc_disable_table @source_schema = N'dbo', @source_name = N'orders', @capture_instance = N'dbo_orders'; {MISSED}"
+        "EXEC sys.sp_cdc_disable_table @source_schema = N'dbo', @source_name = N'orders',
+         @capture_instance = N'dbo_orders'; {MISSED}"
     ));
     shop.capture("orders", "dbo_orders");
     assert_stops_until_reloaded(&mut shop, "dropped or replaced");

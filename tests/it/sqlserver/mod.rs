@@ -29,11 +29,6 @@ struct Shop {
     standin: Option<StandIn>,
 }
 
-fn connection_to(standin: &StandIn) -> String {
-    let (host, port) = (standin.address().ip(), standin.address().port());
-    format!("Server={host},{port};User Id=sa;Password={PASSWORD};TrustServerCertificate=true")
-}
-
 impl Shop {
     fn new(schema: &str) -> Self {
         match std::env::var("TIDEWELL_TEST_SQLSERVER") {
@@ -44,7 +39,7 @@ impl Shop {
 
     fn on_standin(schema: &str) -> Self {
         let standin = StandIn::listen("127.0.0.1:0").unwrap();
-        Self::create(&connection_to(&standin), Some(standin), schema)
+        Self::create(&standin.connection_string(), Some(standin), schema)
     }
 
     fn create(server: &str, standin: Option<StandIn>, schema: &str) -> Self {
@@ -159,7 +154,8 @@ impl Shop {
 fn clean_up(instance: &str) -> String {
     format!(
         "DECLARE @end binary(10) = sys.fn_cdc_get_max_lsn();
-         EXEC sys.sp_cdc_cleanup_change_table @capture_instance = N'{instance}', @low_water_mark = @end, @threshold = 5000"
+         EXEC sys.sp_cdc_cleanup_change_table @capture_instance = N'{instance}', @low_water_mark = @end,
+             @threshold = 5000"
     )
 }
 

@@ -10,7 +10,10 @@ fn a_full_load_records_only_real_changes() {
     shop.configure("mode = \"full\"", &["orders"]);
     shop.run();
     assert_says(&shop.apply("UPDATE orders SET item = item"), &["Nothing new"]);
-    shop.apply("DELETE FROM orders WHERE id = 1; UPDATE orders SET item = NULL WHERE id = 2; INSERT INTO orders VALUES (4, 'd')");
+    shop.apply(
+        "DELETE FROM orders WHERE id = 1; UPDATE orders SET item = NULL WHERE id = 2;
+            INSERT INTO orders VALUES (4, 'd')",
+    );
     assert_eq!(shop.history()[3..], ["update|2|null", "insert|4|d", "delete|1|a"]);
     shop.assert_equal("orders", "id, item");
 }

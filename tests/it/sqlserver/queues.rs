@@ -17,12 +17,17 @@ fn set_up(mut shop: Shop, mode: &str, tables: &[&str]) -> Shop {
 #[test]
 fn keys_are_read_back_in_batches() {
     for mode in ["audit", "broker"] {
-        let schema = "CREATE TABLE orders (id varchar(9), day datetime, hash binary(2), item text, at datetime2, PRIMARY KEY (id, day, hash));
-                      INSERT INTO orders VALUES ('a', '2020-01-01T00:00:00.003', 0x0102, 'x', '2020-01-01T00:00:00.1234567')";
+        let schema = "
+            CREATE TABLE orders (id varchar(9), day datetime, hash binary(2), item text, at datetime2,
+                PRIMARY KEY (id, day, hash));
+            INSERT INTO orders VALUES ('a', '2020-01-01T00:00:00.003', 0x0102, 'x', '2020-01-01T00:00:00.1234567')";
         let mut shop = set_up(Shop::new(schema), mode, &["orders"]);
         shop.apply("UPDATE orders SET item = 'y'; UPDATE orders SET at = at");
         shop.apply("UPDATE orders SET id = 'A'");
-        shop.apply("DELETE FROM orders; INSERT INTO orders (id, day, hash) VALUES ('gone', '2020-01-01', 0x00); DELETE FROM orders");
+        shop.apply(
+            "DELETE FROM orders; INSERT INTO orders (id, day, hash) VALUES ('gone', '2020-01-01', 0x00);
+                DELETE FROM orders",
+        );
         let expected = ["read|a|x|700", "update|a|y|700", "delete|a|y|700", "insert|A|y|700", "delete|A|y|700"];
         assert_eq!(shop.changes("orders", "all", "_op, id, item, _at_nanos"), expected, "{mode}");
         shop.apply("INSERT INTO orders (id, day, hash) SELECT value, '2020-01-01', 0x00 FROM GENERATE_SERIES(1, 400)");
@@ -34,7 +39,8 @@ fn keys_are_read_back_in_batches() {
 #[test]
 fn a_query_joins_related_data() {
     let schema = format!(
-        "{ORDERS} CREATE TABLE prices (item varchar(20) PRIMARY KEY, price money); INSERT INTO prices VALUES ('tea', 2.5)"
+        "{ORDERS} CREATE TABLE prices (item varchar(20) PRIMARY KEY, price money);
+         INSERT INTO prices VALUES ('tea', 2.5)"
     );
     let query = "query = \"SELECT o.id, p.price FROM orders o JOIN prices p ON p.item = o.item -- priced ones only\"";
     let mut shop = set_up(Shop::new(&schema), "audit", &[&format!("orders\n{query}")]);

@@ -105,7 +105,8 @@ fn a_scan_pages_by_a_key_of_any_type() {
     ];
     let create = |(n, (spelled, key)): (usize, &(&str, &str))| {
         format!(
-            "CREATE TABLE t{n} (id {spelled} PRIMARY KEY, n int); INSERT INTO t{n} SELECT {key}, value FROM GENERATE_SERIES(1, 9);"
+            "CREATE TABLE t{n} (id {spelled} PRIMARY KEY, n int);
+             INSERT INTO t{n} SELECT {key}, value FROM GENERATE_SERIES(1, 9);"
         )
     };
     let shop = Shop::new(&keys.iter().enumerate().map(create).collect::<String>());

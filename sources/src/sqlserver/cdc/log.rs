@@ -91,6 +91,10 @@ impl Instance {
 
 impl Log {
     pub fn read(connection: &mut Connection) -> Result<Self> {
+        // The end is read first, so that every instance that starts below it is in the list.
+        let sql = "SELECT sys.fn_cdc_get_max_lsn(), SYSDATETIMEOFFSET(), DATEPART(TZOFFSET, SYSDATETIMEOFFSET())";
+        let row = connection.row(&Query::new(sql, []))?;
+        let clock = Clock::new(connection.config().time_zone, row.micros(1).unwrap_or_default(), row.int(2))?;
         let sql = "SELECT object_id, create_date, capture_instance, source_object_id, start_lsn, partition_switch
                    FROM cdc.change_tables ORDER BY create_date, object_id";
         let instance = |row: &Row| Instance {
@@ -101,9 +105,6 @@ impl Log {
             allows_partition_switch: row.flag(5),
         };
         let instances = connection.rows(&Query::new(sql, []))?.iter().map(instance).collect();
-        let sql = "SELECT sys.fn_cdc_get_max_lsn(), SYSDATETIMEOFFSET(), DATEPART(TZOFFSET, SYSDATETIMEOFFSET())";
-        let row = connection.row(&Query::new(sql, []))?;
-        let clock = Clock::new(connection.config().time_zone, row.micros(1).unwrap_or_default(), row.int(2))?;
         Ok(Self { instances, end: Lsn::read(row.bytes(0)), clock })
     }
 
@@ -163,7 +164,8 @@ impl Log {
     /// A mark from which to read all of `instance` that lies above `lsn`.
     pub fn mark_at(&self, connection: &mut Connection, instance: &Instance, lsn: Lsn) -> Result<LogMark> {
         let sql = "SELECT COALESCE(
-                       (SELECT TOP (1) tran_end_time FROM cdc.lsn_time_mapping WHERE start_lsn <= @P1 ORDER BY start_lsn DESC),
+                       (SELECT TOP (1) tran_end_time FROM cdc.lsn_time_mapping
+                        WHERE start_lsn <= @P1 ORDER BY start_lsn DESC),
                        (SELECT TOP (1) tran_end_time FROM cdc.lsn_time_mapping ORDER BY start_lsn))";
         let local_time = connection.row(&Query::new(sql, [lsn.into()]))?.micros(0).unwrap_or_default();
         let (time, anchor) = (self.clock.to_utc(local_time, i64::MIN), anchor_at(connection, lsn)?);

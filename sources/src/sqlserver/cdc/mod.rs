@@ -57,7 +57,10 @@ struct Follower<'a> {
 pub fn follow(reader: &mut Reader) -> Result<()> {
     let database = Database::read(&mut reader.connection)?;
     if !database.has_cdc {
-        return Err(setup::cdc_on_database(&database).into_error());
+        let error = setup::cdc_on_database(&database).into_error();
+        let has_been_followed = reader.outbox.progress.tables.values().any(|table| table.log.is_some());
+        let cause = "It was before. A restore without KEEP_CDC turns it off, and the tables then need a reload.";
+        return Err(if has_been_followed { error.detail(cause) } else { error });
     }
     let passes_over_faults = !reader.reload.is_empty();
     Follower {
@@ -73,23 +76,20 @@ pub fn follow(reader: &mut Reader) -> Result<()> {
 
 impl Follower<'_> {
     fn run(&mut self) -> Result<()> {
-        let mut fence = Some(Fence::set(&mut self.reader.connection, &self.database)?);
+        let mut fence = self.set_fence()?;
         let mut job_checked = Instant::now();
         loop {
             let crossing =
                 fence.as_ref().map(|fence| fence.check(&mut self.reader.connection, &self.database)).transpose()?;
             while self.read_page()? == PAGE_TRANSACTIONS {}
             if self.load()? {
-                fence = Some(Fence::set(&mut self.reader.connection, &self.database)?);
+                fence = self.set_fence()?;
                 continue;
             }
             match crossing {
-                Some(Crossing::Passed) if self.is_waiting => {
-                    fence = Some(Fence::set(&mut self.reader.connection, &self.database)?)
-                }
+                Some(Crossing::Passed) if self.is_waiting => fence = self.set_fence()?,
                 Some(Crossing::Passed) => {
-                    self.update_marks(|_, mark| mark.is_handed_over = true);
-                    self.reader.outbox.save()?;
+                    self.hand_over()?;
                     fence = None;
                 }
                 Some(Crossing::Never(error)) if self.reader.once => {
@@ -117,10 +117,15 @@ impl Follower<'_> {
         self.reader.outbox.progress.tables.get(table.name())?.log.as_ref()
     }
 
-    fn update_marks(&mut self, mut update: impl FnMut(&Table, &mut LogMark)) {
+    fn hand_over(&mut self) -> Result<()> {
         for table in &self.tables {
-            self.reader.outbox.progress.table(table.name()).log.iter_mut().for_each(|mark| update(table, mark));
+            self.reader.outbox.progress.table(table.name()).log.iter_mut().for_each(|mark| mark.is_handed_over = true);
         }
+        self.reader.outbox.save()
+    }
+
+    fn set_fence(&mut self) -> Result<Option<Fence>> {
+        Fence::set(&mut self.reader.connection, &self.database).map(Some)
     }
 
     /// Draws up the tables to follow, and gives a mark to those that are new or are to be reloaded.
@@ -156,7 +161,10 @@ impl Follower<'_> {
 
     /// Returns false while the table's capture instance has yet to start.
     fn start(&mut self, table: &Table, log: &Log) -> Result<bool> {
-        let instance = log.of(table).next_back().ok_or_else(|| setup::cdc_on_table(table).into_error())?;
+        if !table.wanted.source.is_captured {
+            return Err(setup::cdc_on_table(table).into_error());
+        }
+        let Some(instance) = log.of(table).next_back() else { return Ok(false) };
         let Some((after, end)) = instance.after.zip(log.end).filter(|(after, end)| after < end) else {
             return Ok(false);
         };

@@ -30,10 +30,10 @@ pub fn follow(reader: &mut Reader) -> Result<()> {
         let started = std::time::Instant::now();
         // Tables are looked up afresh in each round, which is how new columns and new tables are found.
         let database = Database::read(&mut reader.connection)?;
-        let tables = plan(reader, &database)?;
-        let (loaded, rest): (Vec<_>, Vec<_>) =
-            tables.iter().cloned().partition(|table| reader.outbox.progress.tables[table.name()].load.is_some());
-        reader.load(&loaded, |_, _| {})?;
+        let (tables, fresh) = plan(reader, &database)?;
+        reader.load(&tables, |_, _| {})?;
+        // A load that an earlier run began has missed what changed since.
+        let rest: Vec<_> = tables.iter().filter(|table| !fresh.contains(&table.wanted.name)).cloned().collect();
         match reader.config.mode {
             Mode::Cdc | Mode::Full => reader.compare(&rest)?,
             Mode::Incremental => {
@@ -56,13 +56,14 @@ pub fn follow(reader: &mut Reader) -> Result<()> {
     }
 }
 
-fn plan(reader: &mut Reader, database: &Database) -> Result<Vec<Arc<Table>>> {
+/// The tables to read, and the names of those that start afresh.
+fn plan(reader: &mut Reader, database: &Database) -> Result<(Vec<Arc<Table>>, Vec<String>)> {
     let Reader { connection, config, outbox, catalog, reload, .. } = reader;
     if config.mode == Mode::Broker {
         broker::require_queue(connection, config, database)?.map_or(Ok(()), |finding| Err(finding.into_error()))?;
     }
     let (fork, reloaded) = (database.recovery_fork(connection)?, std::mem::take(reload));
-    let mut tables = Vec::new();
+    let (mut tables, mut fresh) = (Vec::new(), Vec::new());
     for wanted in table::wanted(&table::listed(connection)?, catalog, |_| true)? {
         let table = Table::describe(connection, wanted)?;
         unfit(connection, config, database, &table)?.map_or(Ok(()), |finding| Err(finding.into_error()))?;
@@ -74,7 +75,8 @@ fn plan(reader: &mut Reader, database: &Database) -> Result<Vec<Arc<Table>>> {
             };
             let progress = outbox.progress.restart(table.name(), basis(config, &table))?;
             (progress.mark, progress.fork, progress.swept_at) = (mark, fork.clone(), Some(now_micros()));
-        } else if let Some(fault) = fault(config, &outbox.progress, fork.as_deref(), &table) {
+            fresh.push(table.name().to_string());
+        } else if let Some(fault) = fault(connection, &outbox.progress, fork.as_deref(), &table)? {
             if reloaded.is_empty() {
                 return Err(fault);
             }
@@ -83,7 +85,7 @@ fn plan(reader: &mut Reader, database: &Database) -> Result<Vec<Arc<Table>>> {
         }
         tables.push(Arc::new(table));
     }
-    Ok(tables)
+    Ok((tables, fresh))
 }
 
 fn basis(config: &Config, table: &Table) -> String {
@@ -96,12 +98,26 @@ fn basis(config: &Config, table: &Table) -> String {
 }
 
 /// Why a table can't be followed from where the lake stands, if it can't.
-pub fn fault(config: &Config, progress: &Progress, fork: Option<&str>, table: &Table) -> Option<Error> {
-    let progress = progress.tables.get(table.name())?;
-    let is_restored = config.mode != Mode::Full && progress.fork.as_deref() != fork;
-    let restore =
-        is_restored.then(|| needs_reload(table.name(), "the database was restored, so rows have changed unseen"));
-    progress.require_basis(table.name(), &basis(config, table)).err().or(restore)
+pub fn fault(
+    connection: &mut Connection,
+    progress: &Progress,
+    fork: Option<&str>,
+    table: &Table,
+) -> Result<Option<Error>> {
+    let Some(progress) = progress.tables.get(table.name()) else { return Ok(None) };
+    let config = connection.config();
+    if let Err(fault) = progress.require_basis(table.name(), &basis(config, table)) {
+        return Ok(Some(fault));
+    }
+    let has_forked = config.mode != Mode::Full && progress.fork.as_deref() != fork;
+    let version = progress.mark.as_ref().filter(|_| uses_rowversion(config, table));
+    let is_restored = has_forked || version.map_or(Ok(false), |mark| rowversion::has_gone_back(connection, mark))?;
+    Ok(is_restored.then(|| needs_reload(table.name(), "the database was restored, so rows have changed unseen")))
+}
+
+fn uses_rowversion(config: &Config, table: &Table) -> bool {
+    let has_one = || incremental::cursor(table).is_some_and(|column| column.is_rowversion());
+    config.mode == Mode::Audit || config.mode == Mode::Incremental && has_one()
 }
 
 /// What keeps a table from being read in this mode, if anything.
@@ -111,14 +127,12 @@ pub fn unfit(
     database: &Database,
     table: &Table,
 ) -> Result<Option<Finding>> {
-    let uses_rowversion = config.mode == Mode::Audit
-        || config.mode == Mode::Incremental && incremental::cursor(table).is_some_and(|column| column.is_rowversion());
     let (source, name) = (table.source(), table.name());
     let problem =
         |problem: String, hint: &str| Some(Finding::problem(problem).hint(format!("{hint} under [tables.{name}].")));
     Ok(match config.mode {
         _ if table.key.is_empty() => problem(format!("{source} has no key to compare its rows by"), "Set `key`"),
-        _ if uses_rowversion && database.is_read_only => Some(
+        _ if uses_rowversion(config, table) && database.is_read_only => Some(
             Finding::problem("a read-only replica can't tell which rowversions are still to be committed")
                 .hint("Connect to the primary."),
         ),

@@ -112,8 +112,8 @@ impl Session {
                     instance.columns.iter().map(|c| image(work, c, operation)).unzip();
                 let command = format!(", {} + rowid", first_command + command_shift);
                 self.write(format!(
-                    "INSERT INTO log{} SELECT {transaction}, NULL, lsn({} + rowid), {operation}, update_mask(concat({})),
-                     {}{} FROM {} WHERE {}",
+                    "INSERT INTO log{} SELECT {transaction}, NULL, lsn({} + rowid), {operation},
+                     update_mask(concat({})), {}{} FROM {} WHERE {}",
                     instance.id,
                     first_lsn + lsn_shift,
                     flags.join(", "),

@@ -10,14 +10,16 @@
 //! | `respelling_is_update` | A change of a key's case is logged as operations 3 and 4, not 1 and 2. |
 //! | `read_only` | The database reports itself as a readable secondary. |
 //! | `disconnect` | Drops every other connection to the server. |
-//! | `on_read 'table', n, 'action'` | Once, when a query of the table has sent `n` rows: `disconnect`, `hang`, `error NUMBER`, or T-SQL to run in another session. |
+//! | `on_read 'table', n, 'action'` | Acts once, when a query of the table has sent `n` rows. |
+//!
+//! An action is `disconnect`, `hang`, `error NUMBER`, or T-SQL to run in another session.
 //!
 //! The rest needs only what a real server has too:
 //!
 //! | Behaviour | T-SQL |
 //! |---|---|
 //! | Stopped or stepwise capture, a NULL minimum LSN | `sp_cdc_stop_job`, `sp_cdc_scan` |
-//! | Deferred updates, with seqval going backwards or not | Update a unique column, or the primary key, of several rows |
+//! | Deferred updates, in both orders | Update a unique column, or the primary key, of several rows |
 //! | A retention gap | `sp_cdc_cleanup_change_table` |
 //! | Rewound LSNs | `BACKUP DATABASE`, `RESTORE DATABASE` |
 //! | A late commit | Leave a transaction open |
