@@ -35,7 +35,7 @@ pub enum Command {
     Run(RunArgs),
     /// Look at a source, and print a working config
     Init {
-        /// Files, folders or globs, or a SQL Server connection string
+        /// Files, folders or globs, kafka://BROKERS/TOPICS, or a SQL Server connection string
         #[arg(required = true, value_name = "URL_OR_FILES")]
         sources: Vec<String>,
     },

@@ -2,6 +2,7 @@
 
 use tidewell_model::Result;
 use tidewell_sources::files::{self, Files};
+use tidewell_sources::kafka::{self, Kafka};
 use tidewell_sources::sqlserver::{self, SqlServer};
 use tidewell_sources::{Connector, Format, Opening, SourceSpec, TableSpec};
 
@@ -11,16 +12,18 @@ use crate::config::Section;
 #[derive(Clone, Debug)]
 pub enum ConnectorConfig {
     Files(files::Config),
+    Kafka(kafka::Config),
     SqlServer(sqlserver::Config),
 }
 
 impl ConnectorConfig {
-    pub(crate) const KINDS: [&str; 2] = ["files", "sqlserver"];
+    pub(crate) const KINDS: [&str; 3] = ["files", "kafka", "sqlserver"];
 
     /// Reads the keys that are `kind`'s own, or gives `None` for an unknown kind.
     pub(crate) fn read(kind: &str, section: Section) -> Option<Result<Self>> {
         match kind {
             "files" => Some(section.read().map(Self::Files)),
+            "kafka" => Some(section.read().map(Self::Kafka)),
             "sqlserver" => Some(section.read().map(Self::SqlServer)),
             _ => None,
         }
@@ -37,14 +40,21 @@ impl ConnectorConfig {
     }
 
     /// The first of the source's keys that is wrong, and why.
-    pub(crate) fn mistake(&self) -> Option<(&'static str, String)> {
-        if let Self::SqlServer(config) = self { config.mistake() } else { None }
+    pub(crate) fn mistake(&self, format: Option<Format>) -> Option<(&'static str, String)> {
+        match self {
+            Self::Files(_) => (format == Some(Format::Avro)).then(|| ("format", "Avro is read only from Kafka".into())),
+            Self::Kafka(config) => config.mistake(format),
+            Self::SqlServer(config) => config.mistake(),
+        }
     }
 
     /// The first of a table's keys that does not suit this source, and why.
-    pub(crate) fn mistake_in(&self, table: &TableSpec) -> Option<(&'static str, String)> {
+    pub(crate) fn mistake_in(&self, table: &TableSpec, format: Format) -> Option<(&'static str, String)> {
         if let Self::SqlServer(config) = self {
             return config.mistake_in(table);
+        }
+        if table.is_pattern() && !format.names_tables() && !matches!(self, Self::Kafka(_)) {
+            return Some(("from", "a pattern needs topics, or a format whose messages name their table".into()));
         }
         let keys = [("cursor", &table.cursor), ("audit", &table.audit), ("query", &table.query)];
         keys.iter().find(|(_, value)| value.is_some()).map(|(key, _)| (*key, "this is for a `sqlserver` source".into()))
@@ -55,6 +65,7 @@ impl ConnectorConfig {
             Self::Files(config) => {
                 Box::new(Files::new(config.clone(), &plan.folder, plan.lake_folder(), spec.clone(), opening))
             }
+            Self::Kafka(config) => Box::new(Kafka::new(config, spec, opening)?),
             Self::SqlServer(config) => Box::new(SqlServer::new(config, spec, opening)?),
         })
     }

@@ -10,6 +10,7 @@ mod graph;
 mod intake;
 mod parcel;
 mod plan;
+mod publishing;
 mod recovery;
 mod run;
 mod sample;

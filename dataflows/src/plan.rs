@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use indexmap::IndexMap;
 use tidewell_model::{ColumnType, Context, Fault, Result, same_name};
+use tidewell_publishers::Sink;
 use tidewell_sinks::store::LocalStore;
 use tidewell_sinks::{Lake, UpkeepSettings};
 use tidewell_sources::{Format, OnError, Order, SourceSpec, Spelling, TableSpec};
@@ -27,6 +29,7 @@ pub struct Plan {
     pub commit_rows: u64,
     pub upkeep: UpkeepSettings,
     pub sources: Vec<SourcePlan>,
+    pub sinks: Vec<Sink>,
 }
 
 #[derive(Clone, Debug)]
@@ -47,7 +50,7 @@ impl Plan {
     /// `path` is where the config is, or would be.
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
         let document = Document::parse(path, text)?;
-        let Config { lake, sources, tables } = document.section(&[], |_| true)?.read()?;
+        let Config { lake, sources, tables, sinks } = document.section(&[], |_| true)?.read()?;
         let folder = std::path::absolute(path)?.parent().map(Path::to_path_buf).unwrap_or_default();
         if let Some((name, table)) = tables.iter().find(|(_, table)| !sources.contains_key(&table.source)) {
             let known: Vec<_> = sources.keys().collect();
@@ -75,6 +78,10 @@ impl Plan {
                 ..defaults
             },
             sources: sources.keys().map(source).collect::<Result<_>>()?,
+            sinks: sinks
+                .into_iter()
+                .map(|(name, config)| sink(&document, Sink { name, config }, &tables))
+                .collect::<Result<_>>()?,
             folder,
         })
     }
@@ -104,7 +111,7 @@ fn source_plan<'a>(
     })?;
     let connector =
         connector.map_err(|error| error.hint(format!("Every source also takes {}.", SourceConfig::KEYS.join(", "))))?;
-    if let Some((key, problem)) = connector.mistake() {
+    if let Some((key, problem)) = connector.mistake(config.format) {
         return Err(error(key, &problem));
     }
     if connector.format().is_some() && (config.format.is_some() || config.order.is_some()) {
@@ -136,7 +143,7 @@ fn source_plan<'a>(
     spec.tables =
         tables.map(|(name, table)| table_spec(document, name, table, &spec).map(Arc::new)).collect::<Result<_>>()?;
     if let Some((table, (key, problem))) =
-        spec.tables.iter().find_map(|table| Some((table, connector.mistake_in(table)?)))
+        spec.tables.iter().find_map(|table| Some((table, connector.mistake_in(table, format)?)))
     {
         return Err(document.error(&["tables", &table.name, key], problem));
     }
@@ -147,6 +154,29 @@ fn source_plan<'a>(
     let max_lateness_rows =
         config.max_lateness_rows.unwrap_or(if max_lateness.is_zero() { 0 } else { MAX_LATENESS_ROWS });
     Ok(SourcePlan { spec, connector, max_lateness, max_lateness_rows })
+}
+
+/// The names of tables and sinks are those of folders in the lake.
+fn check_name(document: &Document, kind: &str, name: &str) -> Result<()> {
+    if name.starts_with(char::is_alphanumeric) && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
+        return Ok(());
+    }
+    let problem = format!("a {kind}'s name starts with a letter or digit, and has only those, `_`, `-` and `.`");
+    Err(document.error(&[&format!("{kind}s"), name], problem))
+}
+
+fn sink(document: &Document, sink: Sink, tables: &IndexMap<String, TableConfig>) -> Result<Sink> {
+    check_name(document, "sink", &sink.name)?;
+    let may_exist = |wanted: &&String| {
+        let is_pattern = |table: &TableConfig| table.from.as_ref().is_some_and(|from| from.contains('*'));
+        tables.iter().any(|(name, table)| same_name(name, wanted) || is_pattern(table))
+    };
+    let unknown = sink.config.tables.iter().flatten().find(|wanted| !may_exist(wanted));
+    let unknown = unknown.map(|name| ("tables", format!("there is no table {name:?}, only {:?}", tables.keys())));
+    match unknown.or_else(|| sink.config.mistake()) {
+        Some((key, problem)) => Err(document.error(&["sinks", &sink.name, key], problem)),
+        None => Ok(sink),
+    }
 }
 
 fn table_spec(document: &Document, name: &str, config: &TableConfig, source: &SourceSpec) -> Result<TableSpec> {
@@ -167,10 +197,7 @@ fn table_spec(document: &Document, name: &str, config: &TableConfig, source: &So
         audit: config.audit.clone(),
         query: config.query.clone(),
     };
-    if !name.starts_with(char::is_alphanumeric) || !name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
-        let problem = "a table's name starts with a letter or digit, and has only those, `_`, `-` and `.`";
-        return Err(document.error(&["tables", name], problem));
-    }
+    check_name(document, "table", name)?;
     let for_events = [
         ("id", spec.id.is_some()),
         ("time", spec.time.is_some()),
@@ -182,9 +209,6 @@ fn table_spec(document: &Document, name: &str, config: &TableConfig, source: &So
     }
     if spec.keep_before && !source.format.is_changes() {
         return refuse("keep_before", "app events have no old values");
-    }
-    if spec.is_pattern() && !source.format.names_tables() {
-        return refuse("from", "a pattern needs a format whose messages name their table");
     }
     if spec.time.is_some() && source.order == Order::Arrival {
         return refuse("time", "the source has `order = \"arrival\"`, so a time can't order the rows too");

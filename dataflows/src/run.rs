@@ -12,6 +12,7 @@ use tidewell_sources::{Carry, Opening, Order};
 use crate::committing::{Report, commit_reports};
 use crate::cut::Landed;
 use crate::intake::{Feed, Intake};
+use crate::publishing::Publishing;
 use crate::{Control, Plan, Program, recovery, worker};
 
 #[derive(Clone)]
@@ -91,7 +92,14 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
         // The order of arrival is one reader's.
         let process = if source.spec.order == Order::Arrival { (process.0, 1) } else { process };
         let (current, reload) = (Arc::new(recovery::Current(lake.clone())), options.reload.clone());
-        let opening = Opening { offsets: start.offsets.clone(), once: options.once, process, current, reload };
+        let opening = Opening {
+            offsets: start.offsets.clone(),
+            is_rewound: start.rewinds > 0,
+            once: options.once,
+            process,
+            current,
+            reload,
+        };
         let connector =
             (process.0 < process.1).then(|| source.connector.open(plan, &source.spec, opening)).transpose()?;
         let mut feed =
@@ -111,6 +119,7 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
     let settings = UpkeepSettings { is_brief: options.once, ..plan.upkeep };
     let committer = Committer::recover(lake.clone(), (*state).clone(), settings)?;
     control.report(|progress| progress.lake = state.clone());
+    let publishing = Publishing::start(&plan.sinks, &lake, &state, control)?;
     let (reports, received) = sync_channel(peers);
     let epoch_bytes = options.limits.epoch_bytes * options.workers;
     let shared = Arc::new(Shared {
@@ -130,7 +139,7 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
         timely::execute(timely::Config::process(options.workers), move |worker| worker::work(worker, &for_workers));
     let workers = workers.map_err(Error::new)?;
     let after = control.ok(commit_reports(committer, received, peers, &shared));
-    drop(workers);
+    drop((workers, publishing));
     control.take_failure()?;
     Ok(Outcome { before: state, after: after.unwrap_or_default() })
 }

@@ -61,7 +61,7 @@ fn open(plan: &Plan, source: &SourcePlan, offsets: Offsets) -> Result<Box<dyn Co
     source.connector.open(
         plan,
         &source.spec,
-        Opening { offsets, once: true, process: (0, 1), current, reload: Vec::new() },
+        Opening { offsets, is_rewound: false, once: true, process: (0, 1), current, reload: Vec::new() },
     )
 }
 
@@ -74,7 +74,7 @@ fn read(
     let mut partitions = VecDeque::from(connector.discover()?);
     let (mut decoder, mut carry, mut messages, mut arrival) = (Decoder::new(catalog), Carry::default(), 0, 0);
     while let Some(mut partition) = partitions.pop_front().filter(|_| messages < messages_max) {
-        let Some(chunk) = partition.read(CHUNK_BYTES)? else { continue };
+        let Some(chunk) = partition.wait(CHUNK_BYTES)? else { continue };
         let mut decoded = decoder.decode(partition.name(), &chunk.payload, arrival)?;
         decoder.stitch(partition.name(), arrival, &mut carry, &mut decoded)?;
         (messages, arrival) = (messages + decoded.messages, arrival + chunk.payload.bytes() as u64);

@@ -4,6 +4,7 @@
 
 mod changes;
 mod explain;
+mod feed;
 mod history;
 mod merge;
 mod net;
@@ -15,6 +16,7 @@ mod snapshot;
 mod verify;
 
 pub use changes::Mode;
+pub use feed::Fed;
 pub use history::Table;
 pub use output::Destination;
 pub use point::{Period, Point};

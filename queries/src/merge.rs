@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
 use foldhash::HashSet;
 use tidewell_model::record::DataFile;
-use tidewell_model::{ChangeBatch, Key, Position, Result, sort_rows};
+use tidewell_model::{ChangeBatch, Error, Key, Position, Result, sort_rows};
 use tidewell_sinks::stored;
 
 use crate::history::mask;
@@ -22,12 +22,12 @@ struct Cursor {
 
 impl Table<'_> {
     /// Gives `visit` the rows in `period`, of the given `keys` or of all, with every history column.
-    pub(crate) fn in_order(
+    pub(crate) fn in_order<E: From<Error>>(
         &self,
         period: &Period,
         keys: Option<&HashSet<Key>>,
-        mut visit: impl FnMut(RecordBatch) -> Result<()>,
-    ) -> Result<()> {
+        mut visit: impl FnMut(RecordBatch) -> Result<(), E>,
+    ) -> Result<(), E> {
         let start = |file: &DataFile| file.span.as_ref().map(|span| span.positions.start.clone()).unwrap_or_default();
         let mut unopened = self.files(period).into_iter().peekable();
         let mut cursors: Vec<Cursor> = Vec::new();
@@ -58,7 +58,8 @@ impl Table<'_> {
                 continue;
             }
             sort_rows(&identities, &mut order);
-            visit(interleave_record_batch(&cursors.iter().map(|cursor| &cursor.rows).collect::<Vec<_>>(), &order)?)?;
+            let batches: Vec<_> = cursors.iter().map(|cursor| &cursor.rows).collect();
+            visit(interleave_record_batch(&batches, &order).map_err(Error::from)?)?;
             for (cursor, taken) in std::mem::take(&mut cursors).into_iter().zip(identities) {
                 let (taken, left) = (taken.len(), cursor.identities.len() - taken.len());
                 match cursor.rest {

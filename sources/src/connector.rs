@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tidewell_model::{ChangeBatch, Result};
+use tidewell_model::{ChangeBatch, Error, Result};
 
 use crate::rows::Output;
-use crate::{Finding, Health, Layout};
+use crate::{Finding, Health, Layout, Messages};
 
 /// Where each partition stands, in its connector's own terms.
 pub type Offsets = BTreeMap<String, serde_json::Value>;
@@ -18,6 +18,8 @@ pub type Offsets = BTreeMap<String, serde_json::Value>;
 pub struct Opening {
     /// From the lake's last commit.
     pub offsets: Offsets,
+    /// The lake has read this source before, and its offsets were dropped to read it again.
+    pub is_rewound: bool,
     /// Read what exists now, and nothing that comes later.
     pub once: bool,
     /// This process's number, and how many there are. Each partition belongs to one of them.
@@ -76,12 +78,30 @@ pub trait Partition: Send {
     /// Unique within the source, and the same on every run.
     fn name(&self) -> &str;
 
-    /// The next messages, of about `bytes_max` in all, or `None` when it has caught up.
+    /// The next messages, of about `bytes_max` in all, or `None` when there are none just now.
     fn read(&mut self, bytes_max: usize) -> Result<Option<Chunk>>;
+
+    /// Whether the last `None` meant that the source has no more, and not that more is on its way or out of reach.
+    fn is_caught_up(&self) -> bool {
+        true
+    }
 
     /// Under [`Opening::once`], whether the last `None` was the end, and not just a wait for more.
     fn has_ended(&self) -> bool {
         true
+    }
+
+    /// Like [`Self::read`], but waits for what is on its way. It is for commands that look at a source and end.
+    fn wait(&mut self, bytes_max: usize) -> Result<Option<Chunk>> {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        loop {
+            match self.read(bytes_max)? {
+                None if self.has_ended() || self.is_caught_up() => return Ok(None),
+                None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+                None => return Err(Error::new(format!("gave up waiting for {}", self.name()))),
+                chunk => return Ok(chunk),
+            }
+        }
     }
 
     /// About how many bytes are left to read.
@@ -109,6 +129,8 @@ pub enum Commit {
 pub enum Payload {
     /// Whole records, in `bytes[records]`, which starts on line `first_line` of its file.
     Text { bytes: Vec<u8>, records: Range<usize>, layout: Arc<Layout>, first_line: u64 },
+    /// Messages with keys, from a broker.
+    Messages(Messages),
     /// Rows whose connector knows their types.
     Rows(Box<dyn Rows>),
 }
@@ -126,6 +148,7 @@ impl Payload {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Text { records, .. } => records.len(),
+            Self::Messages(messages) => messages.bytes(),
             Self::Rows(rows) => rows.bytes(),
         }
     }

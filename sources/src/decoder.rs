@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tidewell_model::record::Floor;
 use tidewell_model::{ChangeBatch, Position, Reject, Result};
 
-use crate::format::{Parser, Segment};
+use crate::format::{MessageParser, Parser, Segment};
 use crate::rows::Output;
 use crate::stitch::Runs;
 use crate::{Catalog, Payload};
@@ -16,6 +16,7 @@ const NAMES_MAX: usize = 100_000;
 /// One worker's decoder for one source. It remembers the shapes of messages, to read the next ones faster.
 pub struct Decoder {
     pub(crate) parser: Parser,
+    messages: MessageParser,
     pub(crate) output: Output,
 }
 
@@ -46,7 +47,11 @@ pub struct Sample {
 
 impl Decoder {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        Self { parser: Parser::new(catalog.spec.format), output: Output::new(catalog) }
+        Self {
+            parser: Parser::new(catalog.spec.format),
+            messages: MessageParser::default(),
+            output: Output::new(catalog),
+        }
     }
 
     /// `arrival` is the position of the chunk's first message under `order = "arrival"`.
@@ -58,6 +63,7 @@ impl Decoder {
             Payload::Text { bytes, records, layout, first_line } => {
                 self.parser.parse(&bytes[records.clone()], layout, *first_line, output)
             }
+            Payload::Messages(messages) => self.messages.parse(&mut self.parser, messages, output),
             Payload::Rows(rows) => rows.emit(output),
         })
     }

@@ -11,6 +11,7 @@ mod decoder;
 pub mod files;
 mod finding;
 mod format;
+pub mod kafka;
 pub mod rows;
 mod setting;
 mod spec;
@@ -22,7 +23,7 @@ pub use connector::{Chunk, Commit, Connector, CurrentRows, Offsets, Opening, Par
 pub use decoder::{Decoded, Decoder, Sample};
 pub use finding::{Finding, Health, Severity};
 pub use format::change_table::lsn;
-pub use format::{Layout, MESSAGE_BYTES_MAX};
+pub use format::{Layout, MESSAGE_BYTES_MAX, Messages};
 pub use setting::{Secret, Span};
 pub use spec::{DateOrder, DecimalMark, Decimals, Declared, Format, OnError, Order, SourceSpec, Spelling, TableSpec};
 pub use stitch::Carry;

@@ -20,6 +20,7 @@ pub enum Format {
     Json,
     Csv,
     Parquet,
+    Avro,
     /// Typed rows, from a connector that reads a database itself.
     #[serde(skip)]
     Database,
@@ -37,7 +38,7 @@ impl Format {
     }
 
     pub fn name(self) -> &'static str {
-        ["debezium", "sqlserver-cdc", "sqlserver-ces", "json", "csv", "parquet", "database"][self as usize]
+        ["debezium", "sqlserver-cdc", "sqlserver-ces", "json", "csv", "parquet", "avro", "database"][self as usize]
     }
 }
 

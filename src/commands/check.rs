@@ -22,7 +22,22 @@ pub fn check(plan: &Plan) -> Result<()> {
         0 => "ok    lake: new\n".to_string(),
         commit => format!("ok    lake: at commit {commit}\n"),
     })?;
-    conclude(report_sources(plan, |source| tidewell_dataflows::check(plan, source, &state))?)
+    let mut problems = report_sources(plan, |source| tidewell_dataflows::check(plan, source, &state))?;
+    let named = plan.sources.iter().flat_map(|source| &source.spec.tables).filter(|table| !table.is_pattern());
+    for sink in &plan.sinks {
+        let findings = sink.check(named.clone().map(|table| &table.name).chain(state.tables.keys()));
+        problems += report(&format!("sink {}", sink.name), &findings.unwrap_or_else(|error| vec![error.into()]))?;
+    }
+    conclude(problems)
+}
+
+/// Returns the number of problems.
+fn report(subject: &str, findings: &[Finding]) -> Result<usize> {
+    for finding in findings {
+        let label = ["ok  ", "warn", "FAIL"][finding.severity as usize];
+        print(&format!("{label}  {subject}: {}\n", finding.to_string().replace('\n', "\n      ")))?;
+    }
+    Ok(findings.iter().filter(|finding| finding.severity == Severity::Problem).count())
 }
 
 /// Prints what is found of each source, and then the script that mends it. Returns the number of problems.
@@ -30,11 +45,7 @@ fn report_sources(plan: &Plan, find: impl Fn(&SourcePlan) -> Vec<Finding>) -> Re
     let mut problems = 0;
     for source in &plan.sources {
         let (name, findings) = (&source.spec.name, find(source));
-        for finding in &findings {
-            let label = ["ok  ", "warn", "FAIL"][finding.severity as usize];
-            print(&format!("{label}  source {name}: {}\n", finding.to_string().replace('\n', "\n      ")))?;
-            problems += usize::from(finding.severity == Severity::Problem);
-        }
+        problems += report(&format!("source {name}"), &findings)?;
         let script: String =
             findings.iter().flat_map(|finding| &finding.script).map(|step| format!("{step}\nGO\n")).collect();
         if !script.is_empty() {

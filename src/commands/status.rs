@@ -22,6 +22,11 @@ pub fn status(plan: &Plan, as_json: bool) -> Result<()> {
         json["sources"][name]["health"] = fields;
         text += &format!("\nSource {name}: {}\n", lines.join("\n  "));
     }
+    for sink in &plan.sinks {
+        let Health { lines, fields } = sink.health(&plan.lake()?, &state)?;
+        json["sinks"][&sink.name] = fields;
+        text += &format!("\nSink {}: {}\n", sink.name, lines.join("\n  "));
+    }
     print(&if as_json { format!("{json:#}\n") } else { text })
 }
 

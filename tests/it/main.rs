@@ -5,6 +5,7 @@ mod cases;
 mod debezium;
 mod demo;
 mod formats;
+mod kafka;
 mod library;
 mod promises;
 mod queries;

@@ -18,6 +18,8 @@ pub(crate) struct Config {
     /// Each is read in two parts, [`SourceConfig`] and its kind's own.
     pub sources: IndexMap<String, serde::de::IgnoredAny>,
     pub tables: IndexMap<String, TableConfig>,
+    #[serde(default)]
+    pub sinks: IndexMap<String, tidewell_publishers::Config>,
 }
 
 #[derive(Deserialize)]

@@ -125,7 +125,8 @@ impl Feed {
         let slowest = (POLL_EVERY_PER_PARTITION * self.lanes.len() as u32).max(POLL_EVERY_MAX).max(self.poll_every);
         let lane = &mut self.lanes[index];
         self.reading -= 1;
-        lane.backlog = if had_data { partition.backlog() } else { 0 };
+        let is_caught_up = !had_data && partition.is_caught_up();
+        lane.backlog = if is_caught_up { 0 } else { partition.backlog() };
         let has_ended = self.once && !had_data && partition.has_ended();
         lane.partition = (!has_ended).then_some(partition);
         if had_data {
@@ -134,8 +135,12 @@ impl Feed {
         } else if has_ended {
             lane.watermark.finish();
         } else {
-            lane.watermark.caught_up(started);
-            let wait = (lane.watermark.quiet_for.unwrap_or_default() / 8).clamp(self.poll_every, slowest);
+            if is_caught_up {
+                lane.watermark.caught_up(started)
+            } else {
+                lane.watermark.fell_behind()
+            }
+            let wait = (lane.watermark.silence(started) / 8).clamp(self.poll_every, slowest);
             self.sleeping.push(Reverse((Instant::now() + wait, index)));
         }
     }

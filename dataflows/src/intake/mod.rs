@@ -264,7 +264,8 @@ impl Intake {
         let source = &mut state.feeds[feed];
         decoder.stitch(&name, arrival, &mut source.carry, &mut decoded)?;
         source.lanes[lane].chunks_finished += 1;
-        source.lanes[lane].watermark.advance(std::mem::take(&mut decoded.samples), decoded.messages, Instant::now());
+        let (samples, has_rows) = (std::mem::take(&mut decoded.samples), !decoded.batches.is_empty());
+        source.lanes[lane].watermark.advance(samples, decoded.messages, has_rows, Instant::now());
         source.mark.has_read = true;
         source.mark.offsets.insert(name.to_string(), offset);
         source.mark.skipped += decoded.skipped;

@@ -27,6 +27,8 @@ pub(super) struct Watermark {
     watermark: Position,
     pub high: Position,
     messages: u64,
+    has_brought_rows: bool,
+    has_caught_up: bool,
     clock: i64,
     recent_times: VecDeque<i64>,
     /// In order of position.
@@ -52,6 +54,8 @@ impl Watermark {
             watermark: Position::default(),
             high: Position::default(),
             messages: 0,
+            has_brought_rows: false,
+            has_caught_up: false,
             clock: i64::MIN,
             recent_times: VecDeque::new(),
             waiting: VecDeque::new(),
@@ -61,7 +65,8 @@ impl Watermark {
     }
 
     /// Takes in the next chunk's samples.
-    pub fn advance(&mut self, samples: Vec<Sample>, messages: u64, now: Instant) {
+    pub fn advance(&mut self, samples: Vec<Sample>, messages: u64, has_rows: bool, now: Instant) {
+        self.has_brought_rows |= has_rows || !samples.is_empty();
         // Rows ahead of the first would be released as outliers, so the first few are judged together.
         self.recent_times
             .extend(samples.iter().filter_map(|sample| sample.time).take(NEIGHBOURS - self.recent_times.len()));
@@ -110,9 +115,18 @@ impl Watermark {
 
     /// Idleness is judged only here, so that back-pressure is never mistaken for it.
     pub fn caught_up(&mut self, now: Instant) {
-        self.quiet_for = Some(now - self.last_data);
+        (self.quiet_for, self.has_caught_up) = (Some(self.silence(now)), true);
         let lateness = self.lateness;
         self.release(|waiting| now - waiting.seen >= lateness);
+    }
+
+    /// The partition may have more that it can't give yet, as when its broker is away. That is not being idle.
+    pub fn fell_behind(&mut self) {
+        self.quiet_for = None;
+    }
+
+    pub fn silence(&self, now: Instant) -> Duration {
+        now - self.last_data
     }
 
     /// The partition will bring nothing more.
@@ -123,6 +137,8 @@ impl Watermark {
     /// A run that is stopping does not wait out `max_lateness` for a partition that has fallen silent.
     pub fn reach(&self, is_stopping: bool) -> Reach {
         let is_idle = self.quiet_for >= Some(if is_stopping { QUIET_MIN } else { self.lateness.max(QUIET_MIN) });
+        // A topic of heartbeats or transaction markers is never silent, and never has a position.
+        let is_idle = is_idle || self.has_caught_up && self.messages > 0 && !self.has_brought_rows;
         let ahead = self.lateness.as_micros() as i64 + OUTLIER_MICROS;
         Reach {
             watermark: (!is_idle).then(|| self.watermark.clone()),

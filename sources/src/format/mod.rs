@@ -1,11 +1,14 @@
 //! The formats: bytes in, rows out, with no I/O.
 
+pub(crate) mod avro;
 mod ces;
 pub(crate) mod change_table;
 mod csv;
 mod debezium;
 pub(crate) mod json;
+mod key;
 mod layout;
+mod messages;
 mod stencil;
 mod text;
 
@@ -14,8 +17,11 @@ use tidewell_model::Result;
 pub(crate) use ces::{Segment, Segments};
 pub(crate) use layout::Ending;
 pub use layout::{Layout, MESSAGE_BYTES_MAX};
+pub use messages::Messages;
+pub(crate) use messages::{MessageParser, Registered, unframed};
 
 use self::json::{Scanner, Shape};
+use self::key::Key;
 use self::text::Text;
 use crate::Format;
 use crate::rows::{Output, Syntax};
@@ -36,11 +42,8 @@ impl Parser {
         }
     }
 
-    pub fn parse(&mut self, bytes: &[u8], layout: &Layout, first_line: u64, output: &mut Output) -> Result<()> {
-        let text = Text::new(bytes, first_line);
-        if let Layout::Csv(header) = layout {
-            return csv::parse(&text, header, output);
-        }
+    /// Starts a chunk of messages.
+    fn start(&mut self, output: &mut Output) {
         output.set_syntax(match self {
             Self::Debezium(_) => Syntax::Connect,
             Self::Ces(_) => Syntax::Typed,
@@ -49,11 +52,19 @@ impl Parser {
         if let Self::Debezium(parser) = self {
             parser.restart();
         }
+    }
+
+    pub fn parse(&mut self, bytes: &[u8], layout: &Layout, first_line: u64, output: &mut Output) -> Result<()> {
+        let text = Text::new(bytes, first_line);
+        if let Layout::Csv(header) = layout {
+            return csv::parse(&text, header, output);
+        }
+        self.start(output);
         let (mut row, mut before) = (Vec::new(), Vec::new());
         for record in layout.json_records(text.as_str().as_bytes()) {
             let message = &text.as_str()[record.clone()];
             text.message(record.clone(), &json::scrubbed, output, |output| match self {
-                Self::Debezium(parser) => parser.message(message, &mut row, &mut before, output),
+                Self::Debezium(parser) => parser.message(message, Key::default(), &mut row, &mut before, output),
                 Self::Ces(parser) => parser.message(message, || text.place(record.start), output),
                 Self::Plain(shape) => {
                     let mut scanner = Scanner::new(message);

@@ -133,6 +133,7 @@ impl ColumnBuilder {
             }
             (Int64, Value::Int(number)) => self.ints.push(number),
             (Int32, Value::Int(number)) => self.ints.push(i32::try_from(number).ok()?.into()),
+            (Int16, Value::Int(number)) => self.ints.push(i16::try_from(number).ok()?.into()),
             (Bool, Value::Bool(flag)) => self.ints.push(flag.into()),
             (Bool, Value::Field(text @ ("0" | "1" | "false" | "true"))) => {
                 self.ints.push(matches!(text, "1" | "true").into())
@@ -141,6 +142,7 @@ impl ColumnBuilder {
                 self.floats.push(number::parse_float(text).filter(|float| float.is_finite())?);
             }
             (Float64, Value::Float64(float)) => self.floats.push(float),
+            (Float32, Value::Float32(float)) => self.floats.push(float.into()),
             (&Decimal(precision, scale), _) => {
                 let digits = match *value {
                     Value::Number(text) => number::parse_decimal(text, scale),
@@ -148,15 +150,16 @@ impl ColumnBuilder {
                     Value::Text(text) if is_plain && spelling.decimals == Some(crate::Decimals::Text) => {
                         number::parse_decimal(text, scale)
                     }
+                    Value::Bytes(bytes) if *wire == Wire::Decimal(scale.into()) => number::from_twos_complement(bytes),
                     Value::Decimal(digits, from) if from == scale => Some(i128::from_le_bytes(digits)),
                     _ => None,
                 };
                 self.decimals
                     .push(digits.filter(|digits| Decimal128Type::is_valid_decimal_precision(*digits, precision))?);
             }
-            (Timestamp | TimestampTz, Value::Number(text)) => {
+            (Timestamp | TimestampTz, Value::Number(_) | Value::Int(_)) => {
                 let unit = if let Wire::Epoch(unit) = wire { *unit } else { (*unit)? };
-                let micros = number::parse_integer(text)?.checked_mul(unit.nanos() / 1000)?;
+                let micros = value.integer()?.checked_mul(unit.nanos() / 1000)?;
                 self.ints.push((unit.nanos() > 1 && time::MICROS.contains(&micros)).then_some(micros)?);
             }
             (Timestamp | TimestampTz, Value::Text(text) | Value::Field(text)) => {
@@ -195,7 +198,7 @@ impl ColumnBuilder {
         let implied = implied.map(|wire| Reading { wire, ..Reading::default() });
         let mut owned = Owned::default();
         let value = match implied.as_ref().unwrap_or(&self.reading).decode(value, pass.syntax, &mut owned) {
-            Ok(_) if matches!(self.kind, Int8 | Int16 | Int32 | Int64) && matches!(value, Value::Number(_)) => value,
+            Ok(_) if matches!(self.kind, Int8 | Int16 | Int32 | Int64) && value.integer().is_some() => value,
             decoded => decoded?,
         };
         let is_blank = |text: &str| matches!(text.trim(), "" | "NULL" | "null" | "\\N");

@@ -310,7 +310,7 @@ impl Output {
             if !added {
                 continue;
             }
-            if !table.has_key() && !by_arrival {
+            if table.is_keyless() && !by_arrival {
                 let rows = table.len();
                 table.rows.runs.resize(rows, self.decoded.runs.count);
             }
@@ -325,10 +325,23 @@ impl Output {
     /// An app event or a plain row, for every table of the source.
     #[inline]
     pub fn event(&mut self, cells: &[Cell], description: Option<&Arc<Description>>) {
+        self.event_of(None, None, cells, description);
+    }
+
+    /// An event for the tables that take `topic`. `key` is the key's columns, where the source knows them.
+    #[inline]
+    pub fn event_of(
+        &mut self,
+        topic: Option<&str>,
+        key: Option<&[String]>,
+        cells: &[Cell],
+        description: Option<&Arc<Description>>,
+    ) {
         let arrival = self.arrival();
         let position = if self.catalog.spec.order == Order::Arrival { &arrival[..] } else { &[] };
-        for index in self.route(None) {
+        for index in self.route(topic) {
             self.add(index, |table, names, pass| {
+                key.map_or(Ok(()), |key| table.offer_key(key, pass))?;
                 table.describe(description, pass)?;
                 table.event(cells, position, names, pass)
             });

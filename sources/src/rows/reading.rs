@@ -61,14 +61,9 @@ impl Reading {
         // What Debezium makes of PostgreSQL's two infinities. They become the ends of time.
         const INFINITE_DAYS: [i64; 2] = [-625_821_272, -622_191_234];
         const INFINITE_TICKS: i64 = 9_223_372_036_825_200_000;
-        let count = match value {
-            Value::Number(text) => number::parse_integer(text),
-            Value::Int(count) => Some(count),
-            _ => None,
-        };
         let out_of_range = || Error::new(format!("{value} is out of range"));
         let is_text = matches!(value, Value::Text(_) | Value::Escaped(_));
-        Ok(match (&self.wire, count) {
+        Ok(match (&self.wire, value.integer()) {
             (_, Some(days))
                 if syntax == Syntax::Connect && self.wire == Wire::Days && INFINITE_DAYS.contains(&days) =>
             {

@@ -111,8 +111,9 @@ impl TableBuilder {
         self.columns.forget_spellings();
     }
 
-    pub fn has_key(&self) -> bool {
-        self.key.as_ref().is_some_and(|key| !key.is_empty())
+    /// After nothing but a truncate, which has no key, it is not yet known to be.
+    pub fn is_keyless(&self) -> bool {
+        self.key.as_ref().is_some_and(Vec::is_empty)
     }
 
     /// Takes the source's word for the key, unless the config has one.

@@ -61,6 +61,16 @@ impl<'a> Value<'a> {
         Some(Self::Instant(nanos.div_euclid(1000).try_into().ok()?, nanos.rem_euclid(1000) as u16))
     }
 
+    /// A whole number, in JSON or in binary.
+    #[inline]
+    pub(super) fn integer(&self) -> Option<i64> {
+        match *self {
+            Self::Number(text) => number::parse_integer(text),
+            Self::Int(number) => Some(number),
+            _ => None,
+        }
+    }
+
     /// The value as text, in a spelling that reads back as the same value.
     pub fn text(&self) -> Result<Cow<'a, str>> {
         Ok(match *self {

@@ -25,10 +25,15 @@ pub(super) fn find(arguments: &[String]) -> Result<Found> {
         list(&patterns),
         format.name()
     );
-    Ok(Found { settings, format, name: table_name(if stem.is_empty() { "rows" } else { stem }) })
+    Ok(Found {
+        settings,
+        format,
+        name: table_name(if stem.is_empty() { "rows" } else { stem }),
+        has_tables: format.names_tables(),
+    })
 }
 
-fn format_of(start: &str, name: &str) -> Format {
+pub(super) fn format_of(start: &str, name: &str) -> Format {
     let first = start.trim_start_matches('\u{feff}').trim_start();
     let is_json = first.starts_with(['{', '[']) || first.starts_with("/*") || first.starts_with("null");
     let has = |text: &str| start.contains(text);

@@ -3,6 +3,7 @@
 mod database;
 mod files;
 mod guess;
+mod topics;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,6 +25,8 @@ struct Found {
     format: Format,
     /// For the table of a source that has only one.
     name: String,
+    /// Whether it may have several, which `from` tells apart.
+    has_tables: bool,
 }
 
 pub fn config_for(sources: &[String]) -> Result<String> {
@@ -32,7 +35,10 @@ pub fn config_for(sources: &[String]) -> Result<String> {
     {
         return database::config_for(connection);
     }
-    let found = files::find(sources)?;
+    let found = match sources {
+        [url] if url.starts_with(topics::SCHEME) => topics::find(url)?,
+        _ => files::find(sources)?,
+    };
     // Events are read by arrival until their time is found. Changes are, if they turn out to have no position.
     let mut by_arrival = !found.format.is_changes();
     let mut tables = sample(&found, by_arrival);
@@ -58,8 +64,7 @@ pub fn config_for(sources: &[String]) -> Result<String> {
 
 /// The first rows of each table. It is an error if no message could be read.
 fn sample(found: &Found, by_arrival: bool) -> Result<BTreeMap<String, ChangeBatch>> {
-    let (order, from) =
-        (if by_arrival { ARRIVAL } else { "" }, if found.format.names_tables() { "from = \"*\"" } else { "" });
+    let (order, from) = (if by_arrival { ARRIVAL } else { "" }, if found.has_tables { "from = \"*\"" } else { "" });
     let Found { settings, name, .. } = found;
     let config = format!(
         "{LAKE}[sources.input]\n{settings}on_error = \"reject\"\n{order}\n[tables.{}]\nsource = \"input\"\n{from}\n",

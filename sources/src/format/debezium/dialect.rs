@@ -97,7 +97,17 @@ impl Default for Log {
     }
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
+    /// The number of the member called `name`, if it is one that matters.
+    pub fn find(name: &str) -> Option<usize> {
+        MEMBERS.iter().position(|member| *member == name)
+    }
+
+    #[inline]
+    pub fn set(&mut self, member: usize, text: &'a str) {
+        self.0[member] = text;
+    }
+
     #[inline]
     fn text(&self, member: Member) -> &str {
         self.0[member as usize]

@@ -1,5 +1,6 @@
-//! Debezium's JSON envelopes, with or without Kafka Connect's schema block.
+//! Debezium's envelopes: in JSON, with or without Kafka Connect's schema block, and in Avro.
 
+mod avro;
 mod dialect;
 mod types;
 
@@ -8,7 +9,9 @@ use std::sync::Arc;
 use tidewell_model::{Error, Op, Result};
 
 use self::dialect::{Log, Source};
-use super::json::{self, Scanner, Shape};
+pub(super) use self::types::ConnectSchema;
+use super::json::{Scanner, Shape};
+use super::key::{Key, Keys};
 use crate::rows::{Cell, Change, Description, NameId, Names, Output, Value};
 
 /// Schema blocks that are remembered. A stream has about one for each table.
@@ -35,11 +38,12 @@ pub(crate) struct Parser {
     /// One for each level of wrapping: `{key, value}` as consumers dump it, `{schema, payload}`, the envelope.
     envelopes: [Shape; 3],
     rows: Shape,
-    keys: Shape,
+    keys: Keys,
     log: Log,
     /// Each schema block's text and meaning. The one last seen is first.
     schemas: Vec<(String, Option<Arc<Description>>)>,
-    key_names: Vec<String>,
+    /// By schema id.
+    avro: foldhash::HashMap<u32, Option<avro::Fields>>,
 }
 
 #[derive(Default)]
@@ -62,8 +66,8 @@ impl Default for Parser {
     fn default() -> Self {
         let mut names = Names::default();
         MEMBERS.iter().for_each(|name| _ = names.id(name));
-        let (envelopes, rows, keys, log, schemas, key_names) = Default::default();
-        Self { names, envelopes, rows, keys, log, schemas, key_names }
+        let (envelopes, rows, keys, log, schemas, avro) = Default::default();
+        Self { names, envelopes, rows, keys, log, schemas, avro }
     }
 }
 
@@ -75,9 +79,10 @@ impl Parser {
 
     /// `after` and `before` are scratch space.
     #[inline]
-    pub fn message<'a>(
+    pub(super) fn message<'a>(
         &mut self,
         text: &'a str,
+        key: Key<'_, 'a>,
         after: &mut Vec<Cell<'a>>,
         before: &mut Vec<Cell<'a>>,
         output: &mut Output,
@@ -88,46 +93,16 @@ impl Parser {
         let mut scanner = Scanner::new(text);
         self.envelope(&mut scanner, 0, &mut envelope, [before, after], &mut output.names)?;
         scanner.finish()?;
-        let op = match envelope.op {
-            Value::Text("c") => Op::Insert,
-            Value::Text("u") => Op::Update,
-            Value::Text("d") => Op::Delete,
-            Value::Text("r") => Op::Read,
-            Value::Text("t") => Op::Truncate,
-            _ => return without_row(&envelope, output),
-        };
-        let located = self.log.locate(&envelope.source, op)?;
-        if let Some(start) = located.transaction {
-            output.reached(located.time, start);
-        }
+        let mut cells = Vec::new();
         let key = match envelope.key {
-            Some(key) => read_key(key, &mut self.keys, &mut self.key_names, &mut output.names)?,
-            None => Vec::new(),
-        };
-        if let Some(text) = envelope.unread_before {
-            let key_cells = output.key_cells(located.upstream, after).filter(|_| op != Op::Delete);
-            if !key_cells.is_some_and(|cells| starts_alike(text, cells, &mut self.rows, &mut output.names)) {
-                Scanner::new(text).row(&mut self.rows, &mut output.names, before)?;
+            Some(dumped) => {
+                self.keys.json(dumped, &mut cells, &mut output.names)?;
+                self.keys.key(&cells, &output.names)
             }
-        }
-        let (row, before) = match op {
-            Op::Delete if before.is_empty() => (&key[..], &[][..]),
-            Op::Delete => (mark_omitted(before), &[][..]),
-            _ => (mark_omitted(after), mark_omitted(before)),
+            None => key,
         };
-        if row.is_empty() && op != Op::Truncate && op != Op::Delete {
-            return Err(Error::new(format!("the {} has no `after`", op.name())));
-        }
-        output.change(&Change {
-            upstream: located.upstream,
-            key: (!key.is_empty()).then_some(&self.key_names),
-            description: self.schemas.first().filter(|_| envelope.has_schema).and_then(|schema| schema.1.as_ref()),
-            time: located.time,
-            before,
-            continues_run: located.continues_run,
-            ends_snapshot: located.ends_snapshot,
-            ..Change::new(op, located.position, row)
-        })
+        let description = self.schemas.first().filter(|_| envelope.has_schema).and_then(|schema| schema.1.as_ref());
+        emit(&mut self.log, &mut self.rows, &envelope, key, description, [before, after], output)
     }
 
     fn envelope<'a>(
@@ -194,6 +169,66 @@ impl Parser {
     }
 }
 
+/// Hands on the change in an envelope, if it has one.
+#[inline(always)]
+fn emit<'a>(
+    log: &mut Log,
+    rows: &mut Shape,
+    envelope: &Envelope<'a>,
+    key: Key<'_, 'a>,
+    description: Option<&Arc<Description>>,
+    [before, after]: [&mut Vec<Cell<'a>>; 2],
+    output: &mut Output,
+) -> Result<()> {
+    let op = match envelope.op {
+        Value::Text("c") => Op::Insert,
+        Value::Text("u") => Op::Update,
+        Value::Text("d") => Op::Delete,
+        Value::Text("r") => Op::Read,
+        Value::Text("t") => Op::Truncate,
+        _ => return without_row(envelope, output),
+    };
+    let located = log.locate(&envelope.source, op)?;
+    if let Some(start) = located.transaction {
+        output.reached(located.time, start);
+    }
+    let key = if key.is_bare() { without_names(output)? } else { key };
+    if let Some(text) = envelope.unread_before {
+        let key_cells = output.key_cells(located.upstream, after).filter(|_| op != Op::Delete);
+        if !key_cells.is_some_and(|cells| starts_alike(text, cells, rows, &mut output.names)) {
+            Scanner::new(text).row(rows, &mut output.names, before)?;
+        }
+    }
+    let (row, before) = match op {
+        Op::Delete if before.is_empty() => (key.cells, &[][..]),
+        Op::Delete => (mark_omitted(before), &[][..]),
+        _ => (mark_omitted(after), mark_omitted(before)),
+    };
+    if row.is_empty() && op != Op::Truncate && op != Op::Delete {
+        return Err(Error::new(format!("the {} has no `after`", op.name())));
+    }
+    output.change(&Change {
+        upstream: located.upstream,
+        key: (!key.cells.is_empty()).then_some(key.names),
+        description,
+        time: located.time,
+        before,
+        continues_run: located.continues_run,
+        ends_snapshot: located.ends_snapshot,
+        ..Change::new(op, located.position, row)
+    })
+}
+
+/// A key that a converter or a transform has flattened names no columns, so the config must.
+#[cold]
+fn without_names<'k, 'a>(output: &Output) -> Result<Key<'k, 'a>> {
+    match output.spec().tables.iter().find(|table| table.key.is_none()) {
+        Some(table) => Err(Error::usage("the message's key is not a record, so it does not name the key's columns")
+            .hint(format!("Set `key = [\"COLUMN\"]` under [tables.{}].", table.name))),
+        None => Ok(Key::default()),
+    }
+}
+
 #[cold]
 fn without_row(envelope: &Envelope, output: &mut Output) -> Result<()> {
     match envelope.op {
@@ -221,27 +256,6 @@ fn starts_alike(object: &str, cells: &[Cell], shape: &mut Shape, names: &mut Nam
     })
 }
 
-/// The cells of a message's key. Their names are left in `key_names`.
-fn read_key<'a>(
-    key: &'a str,
-    shape: &mut Shape,
-    key_names: &mut Vec<String>,
-    names: &mut Names,
-) -> Result<Vec<Cell<'a>>> {
-    let wrapped = if key.contains("\"payload\"") && key.contains("\"schema\"") {
-        json::at_path(key, "payload")?
-    } else {
-        Value::Null
-    };
-    let mut cells = Vec::new();
-    Scanner::new(if let Value::Nested(payload) = wrapped { payload } else { key }).row(shape, names, &mut cells)?;
-    let spelled = || cells.iter().map(|(name, _)| names.name(*name));
-    if !spelled().eq(key_names.iter()) {
-        *key_names = spelled().map(str::to_string).collect();
-    }
-    Ok(cells)
-}
-
 /// Marks the values that stand for "unchanged, and too large to repeat": as text, bytes, a map or an array.
 #[inline]
 fn mark_omitted<'c, 'a>(cells: &'c mut [Cell<'a>]) -> &'c [Cell<'a>] {
@@ -251,7 +265,8 @@ fn mark_omitted<'c, 'a>(cells: &'c mut [Cell<'a>]) -> &'c [Cell<'a>] {
                 "__debezium_unavailable_value"
                 | "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="
                 | "5f5f646562657a69756d5f756e617661696c61626c655f76616c7565",
-            ) => true,
+            )
+            | Value::Bytes(b"__debezium_unavailable_value") => true,
             Value::Escaped(text) => text.starts_with("\"{\\\"__debezium_unavailable_value\\\""),
             Value::Nested(text) => [
                 "[\"__debezium_unavailable_value\"]",

@@ -7,27 +7,40 @@ use tidewell_model::{Column, ColumnType, Context, Origin, Result};
 
 use crate::rows::{Description, Unit, Wire};
 
-#[derive(Deserialize)]
-struct ConnectSchema {
+/// A type as Connect's JSON schema block has it. An Avro schema is put in these terms too.
+#[derive(Clone, Default, Deserialize)]
+pub(in crate::format) struct ConnectSchema {
     #[serde(rename = "type")]
-    physical: String,
-    name: Option<String>,
-    field: Option<String>,
+    pub physical: String,
+    pub name: Option<String>,
+    pub field: Option<String>,
     #[serde(default)]
-    fields: Vec<ConnectSchema>,
-    items: Option<Box<ConnectSchema>>,
+    pub fields: Vec<ConnectSchema>,
+    pub items: Option<Box<ConnectSchema>>,
     #[serde(default)]
-    parameters: BTreeMap<String, serde_json::Value>,
+    pub parameters: BTreeMap<String, serde_json::Value>,
 }
 
 /// The table's columns, if the schema block is that of a change.
 pub(super) fn describe(block: &str) -> Result<Option<Description>> {
-    let envelope: ConnectSchema = serde_json::from_str(block).context(|| "the schema block is malformed")?;
-    let row = envelope.fields.iter().find(|field| matches!(field.field.as_deref(), Some("after" | "before")));
-    Ok(row.map(|row| Description { columns: row.fields.iter().map(|field| field.column(false)).collect() }))
+    Ok(serde_json::from_str::<ConnectSchema>(block).context(|| "the schema block is malformed")?.columns_of_change())
 }
 
 impl ConnectSchema {
+    pub fn of(physical: &str) -> Self {
+        Self { physical: physical.to_string(), ..Self::default() }
+    }
+
+    pub fn columns(&self) -> Description {
+        Description { columns: self.fields.iter().map(|field| field.column(false)).collect() }
+    }
+
+    /// The table's columns, if this is the envelope of a change.
+    pub fn columns_of_change(&self) -> Option<Description> {
+        let row = self.fields.iter().find(|field| matches!(field.field.as_deref(), Some("after" | "before")));
+        row.map(Self::columns)
+    }
+
     fn column(&self, nested: bool) -> (Column, Wire) {
         let parameter =
             |name: &str| self.parameters.get(name).and_then(|value| value.to_string().trim_matches('"').parse().ok());
@@ -64,7 +77,7 @@ impl ConnectSchema {
 /// The type that a logical type's name stands for, where that says more than its physical type.
 fn logical_type(name: &str, parameter: impl Fn(&str) -> Option<i16>, nested: bool) -> Option<(ColumnType, Wire)> {
     const DIGITS_MAX: i16 = ColumnType::DECIMAL_DIGITS_MAX as i16;
-    let prefixes = ["org.apache.kafka.connect.data.", "io.debezium.time.", "io.debezium.data."];
+    let prefixes = ["org.apache.kafka.connect.data.", "io.debezium.time.", "io.debezium.data.", "avro."];
     Some(match prefixes.iter().find_map(|prefix| name.strip_prefix(prefix))? {
         "Decimal" => {
             let (precision, scale) =
@@ -86,6 +99,11 @@ fn logical_type(name: &str, parameter: impl Fn(&str) -> Option<i16>, nested: boo
         // Only a table's own columns can have a second column for their nanoseconds.
         "NanoTimestamp" => (if nested { ColumnType::String } else { ColumnType::Timestamp }, Wire::Epoch(Unit::Nanos)),
         "ZonedTimestamp" => (ColumnType::TimestampTz, Wire::Plain),
+        "timestamp-millis" => (ColumnType::TimestampTz, Wire::Epoch(Unit::Millis)),
+        "timestamp-micros" => (ColumnType::TimestampTz, Wire::Epoch(Unit::Micros)),
+        "timestamp-nanos" => {
+            (if nested { ColumnType::String } else { ColumnType::TimestampTz }, Wire::Epoch(Unit::Nanos))
+        }
         "Uuid" => (ColumnType::Uuid, Wire::Plain),
         "Json" => (ColumnType::Json, Wire::Plain),
         _ => return None,

@@ -1,0 +1,319 @@
+//! Reads one partition from its own queue.
+//!
+//! A partition is *placed* before it is read, and again after anything that could hide a loss: its cursor is compared
+//! with the offsets that the broker has, and its last message is fetched again to see that it is still the same.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::Consumer;
+use rdkafka::consumer::base_consumer::PartitionQueue;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::{Message, Offset};
+use tidewell_model::{Error, Result};
+
+use super::cursor::{self, Cursor, Fingerprint, Loss};
+use super::registry::Registry;
+use super::watch::View;
+use super::{Client, PartitionId, Reports, lock};
+use crate::format::Messages;
+use crate::{Chunk, Commit, Partition, Payload};
+
+/// How long to wait for a partition that is known to have more. Reading another would only fill the reorder buffer.
+const FETCH_WAIT: Duration = Duration::from_millis(20);
+/// A broker that has just started may not know all topics yet.
+const MISSING_MAX: Duration = Duration::from_secs(30);
+
+/// What the partitions of a source have in common.
+pub(super) struct Shared {
+    pub source: String,
+    pub fetcher: Client,
+    pub view: Arc<Mutex<View>>,
+    pub registry: Option<Mutex<Registry>>,
+}
+
+pub(super) struct KafkaPartition {
+    /// Comes before `shared`, since it must be dropped before its consumer is.
+    queue: PartitionQueue<Reports>,
+    shared: Arc<Shared>,
+    name: String,
+    place: Place,
+    /// The cursor that the last chunk, or the lake, has.
+    announced: Option<Cursor>,
+    /// Since when it has waited for a survey to be placed by.
+    unplaced: Option<Instant>,
+    interruptions: u64,
+    missing_since: Option<Instant>,
+    /// Messages that wait for the schema registry.
+    held: Option<Messages>,
+    is_caught_up: bool,
+    message_bytes: usize,
+}
+
+/// How far a partition has been read, and what is known of the rest.
+pub(super) struct Place {
+    pub id: PartitionId,
+    pub cursor: Cursor,
+    pub extent: Range<i64>,
+    /// Under `--once`.
+    stop_at: Option<i64>,
+    losses_accepted: u32,
+    /// The lake has nothing of this partition, so nothing can be missing.
+    is_new: bool,
+    /// The message that must come first.
+    expected: Option<Fingerprint>,
+    /// Where the partition ended when the broker last said that all was fetched, if nothing has come since.
+    fetched_to: Option<i64>,
+    /// Whether the fetcher's position has been looked at since then.
+    has_passed_markers: bool,
+}
+
+impl Place {
+    pub fn new(
+        id: PartitionId,
+        stored: Option<Cursor>,
+        start: i64,
+        extent: Range<i64>,
+        once: bool,
+        losses_accepted: u32,
+    ) -> Self {
+        Self {
+            id,
+            cursor: stored.unwrap_or(Cursor { next: start, ..Cursor::default() }),
+            stop_at: once.then_some(extent.end),
+            extent,
+            losses_accepted,
+            is_new: stored.is_none(),
+            expected: None,
+            fetched_to: None,
+            has_passed_markers: false,
+        }
+    }
+
+    /// The offset to fetch from, or the loss that stands in the way.
+    pub fn find(&mut self) -> Result<Offset, Loss> {
+        self.cursor.loss(&self.extent).map_or(Ok(()), |loss| self.accept(loss))?;
+        self.expected = self.cursor.last.filter(|last| last.offset >= self.extent.start);
+        self.fetched_to = None;
+        if self.expected.is_none() && self.cursor.next == self.extent.end {
+            self.settle();
+        }
+        Ok(Offset::Offset(self.expected.map_or(self.cursor.next, |last| last.offset)))
+    }
+
+    fn accept(&mut self, loss: Loss) -> Result<(), Loss> {
+        if self.is_settled() {
+            return Err(loss);
+        }
+        if !self.is_new {
+            tracing::warn!("going on after a loss: {}", self.cursor.describe(&self.id, &loss));
+        }
+        self.cursor = Cursor { next: self.extent.start, last: None, ..self.cursor };
+        Ok(())
+    }
+
+    /// Whether a loss from here on must stop the run.
+    fn is_settled(&self) -> bool {
+        !self.is_new && self.cursor.losses >= self.losses_accepted
+    }
+
+    fn settle(&mut self) {
+        (self.is_new, self.expected) = (false, None);
+        self.cursor.losses = self.cursor.losses.max(self.losses_accepted);
+    }
+
+    fn has_ended(&self) -> bool {
+        let is_checked = self.expected.is_none() && self.is_settled();
+        self.stop_at.is_some_and(|stop| is_checked && (self.cursor.next >= stop || self.fetched_to.is_some()))
+    }
+}
+
+impl KafkaPartition {
+    /// The caller assigns it to the fetcher, at the offset that [`Place::find`] gave.
+    pub fn new(place: Place, stored: Option<Cursor>, shared: Arc<Shared>) -> Result<Self> {
+        let queue = shared.fetcher.consumer.split_partition_queue(&place.id.topic, place.id.number);
+        let interruptions = lock(&shared.view).interruptions;
+        Ok(Self {
+            queue: queue.ok_or_else(|| Error::new(format!("librdkafka has no queue for {}", place.id)))?,
+            shared,
+            name: place.id.to_string(),
+            place,
+            announced: stored,
+            unplaced: None,
+            interruptions,
+            missing_since: None,
+            held: None,
+            is_caught_up: false,
+            message_bytes: 512,
+        })
+    }
+
+    fn refuse(&self, loss: Loss) -> Result<()> {
+        cursor::refuse(&self.shared.source, &[(&self.place.id, self.place.cursor, loss)])
+    }
+
+    fn place_again(&mut self) -> Result<()> {
+        let offset = match self.place.find() {
+            Ok(offset) => offset,
+            Err(loss) => return self.refuse(loss),
+        };
+        let (consumer, list) = (&self.shared.fetcher.consumer, PartitionId::list([(&self.place.id, offset)])?);
+        consumer.incremental_unassign(&list)?;
+        self.unplaced = None;
+        Ok(consumer.incremental_assign(&list)?)
+    }
+
+    /// A topic that was read to its end may be deleted. It then holds nothing back.
+    fn miss(&mut self) -> Result<()> {
+        let Place { id, cursor, extent, .. } = &self.place;
+        self.is_caught_up = cursor.next >= extent.end;
+        if self.is_caught_up || self.missing_since.get_or_insert_with(Instant::now).elapsed() < MISSING_MAX {
+            return Ok(());
+        }
+        Err(Error::new(format!("{id} was deleted with offsets {} to {} unread", cursor.next, extent.end - 1))
+            .hint("To go on without the topic, start again, with it out of `topics` if it is named there."))
+    }
+
+    fn fetch(&mut self, bytes_max: usize, mut wait: Duration) -> Result<Messages> {
+        let (mut messages, place) = (Messages::new(self.place.id.topic.clone()), &mut self.place);
+        let (mut last, mut loss) = (None, None);
+        while messages.bytes() < bytes_max && !place.has_ended() {
+            match self.queue.poll(std::mem::take(&mut wait)) {
+                None => break,
+                Some(Ok(message)) => {
+                    let offset = message.offset();
+                    if place.expected.is_some_and(|known| known.offset == offset && known != Fingerprint::of(&message))
+                    {
+                        loss = place.accept(Loss::Replaced).err();
+                        self.unplaced = Some(lock(&self.shared.view).as_of);
+                        break;
+                    }
+                    place.settle();
+                    place.fetched_to = None;
+                    if let Some(stop) = place.stop_at.filter(|stop| offset >= *stop) {
+                        place.cursor.next = place.cursor.next.max(stop);
+                    } else if offset >= place.cursor.next {
+                        if last.is_none() {
+                            let left = usize::try_from(place.extent.end - offset).unwrap_or(0);
+                            messages.reserve(left.saturating_mul(self.message_bytes).min(bytes_max + (64 << 10)));
+                        }
+                        messages.push(offset, message.key().unwrap_or_default(), message.payload().unwrap_or_default());
+                        place.cursor.next = offset + 1;
+                        last = Some(message);
+                    }
+                }
+                Some(Err(KafkaError::PartitionEOF(_))) => {
+                    place.settle();
+                    (place.fetched_to, place.has_passed_markers) = (Some(place.extent.end), false);
+                }
+                Some(Err(error)) => match error.rdkafka_error_code() {
+                    Some(Code::AutoOffsetReset | Code::OffsetOutOfRange | Code::LogTruncation) => {
+                        self.unplaced = Some(Instant::now());
+                        break;
+                    }
+                    Some(code) if heals(code) => {}
+                    _ => {
+                        return Err(Error::new(error)
+                            .within(format!("could not read {}, offset {}", place.id, place.cursor.next)));
+                    }
+                },
+            }
+        }
+        place.cursor.last = last.map(|message| Fingerprint::of(&message)).or(place.cursor.last);
+        loss.map_or(Ok(()), |loss| self.refuse(loss))?;
+        self.pass_markers()?;
+        Ok(messages)
+    }
+
+    /// Transaction markers and aborted messages take offsets but are never delivered. At the end of a partition they
+    /// would look like lag, and like a loss once retention has removed them.
+    fn pass_markers(&mut self) -> Result<()> {
+        let Place { id, cursor, extent, fetched_to, has_passed_markers, .. } = &mut self.place;
+        if fetched_to.is_some() && cursor.next < extent.end && !std::mem::replace(has_passed_markers, true) {
+            cursor.next = cursor.next.max(self.shared.fetcher.position(id)?.unwrap_or(0));
+        }
+        Ok(())
+    }
+}
+
+/// Whether librdkafka, or the watcher, deals with an error.
+fn heals(code: Code) -> bool {
+    use Code::*;
+    matches!(
+        code,
+        BrokerTransportFailure
+            | OperationTimedOut
+            | RequestTimedOut
+            | NetworkException
+            | NotLeaderForPartition
+            | LeaderNotAvailable
+            | UnknownPartition
+            | UnknownTopic
+            | UnknownTopicOrPartition
+    )
+}
+
+impl Partition for KafkaPartition {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn read(&mut self, bytes_max: usize) -> Result<Option<Chunk>> {
+        self.is_caught_up = false;
+        let view = lock(&self.shared.view);
+        let (extent, as_of, is_stalled) = (view.extents.get(&self.place.id).cloned(), view.as_of, view.is_stalled());
+        let (is_cut_off, interruptions) = (view.is_cut_off, view.interruptions);
+        drop(view);
+        if self.held.is_none() && !self.place.has_ended() {
+            let Some(extent) = extent.filter(|_| !is_cut_off) else {
+                return if is_cut_off { Ok(None) } else { self.miss().map(|()| None) };
+            };
+            (self.place.extent, self.missing_since) = (extent, None);
+            if self.unplaced.is_some_and(|since| as_of < since) {
+                return Ok(None);
+            }
+            if std::mem::replace(&mut self.interruptions, interruptions) != interruptions || self.unplaced.is_some() {
+                self.place_again()?;
+            }
+            let is_behind = self.place.fetched_to.is_none() && self.place.cursor.next < self.place.extent.end;
+            self.held =
+                Some(self.fetch(bytes_max, if is_behind && !is_stalled { FETCH_WAIT } else { Duration::ZERO })?);
+        }
+        let mut messages = self.held.take().unwrap_or_else(|| Messages::new(self.place.id.topic.clone()));
+        let Place { cursor, extent, fetched_to, .. } = &self.place;
+        if !self.place.is_settled() || messages.len() == 0 && self.announced == Some(*cursor) {
+            let has_all = fetched_to.is_some_and(|end| end.max(cursor.next) >= extent.end);
+            self.is_caught_up = has_all && !is_stalled && self.unplaced.is_none();
+            return Ok(None);
+        }
+        if let Some(registry) = &self.shared.registry
+            && !lock(registry).supply(&mut messages)?
+        {
+            self.held = Some(messages);
+            return Ok(None);
+        }
+        self.announced = Some(*cursor);
+        self.message_bytes = messages.bytes().checked_div(messages.len()).unwrap_or(self.message_bytes);
+        Ok(Some(Chunk {
+            payload: Payload::Messages(messages),
+            offset: serde_json::to_value(cursor)?,
+            commit: Commit::Allowed,
+        }))
+    }
+
+    fn is_caught_up(&self) -> bool {
+        self.is_caught_up
+    }
+
+    fn has_ended(&self) -> bool {
+        self.held.is_none() && (self.place.has_ended() || self.is_caught_up)
+    }
+
+    fn backlog(&self) -> u64 {
+        let Place { cursor, extent, stop_at, .. } = &self.place;
+        u64::try_from(stop_at.unwrap_or(extent.end) - cursor.next)
+            .unwrap_or(0)
+            .saturating_mul(self.message_bytes as u64)
+    }
+}

@@ -1,0 +1,95 @@
+//! What `check`, `status` and `init` learn from a cluster.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, json};
+use tidewell_model::{Error, Result};
+
+use super::{Extents, Kafka};
+use crate::format::{Registered, unframed};
+use crate::{Connector, Finding, Format, Health, Payload};
+
+/// How many partitions `status` lists.
+const SHOWN_MAX: usize = 5;
+
+impl Kafka {
+    fn refuse_losses(&self, extents: &Extents) -> Result<()> {
+        self.find(&mut Vec::from_iter(extents.iter().map(|(id, extent)| self.place(id, extent, None)))).map(drop)
+    }
+
+    pub(super) fn findings(&self) -> Result<Vec<Finding>> {
+        let (_, extents) = self.connect()?;
+        let topics: BTreeSet<_> = extents.keys().map(|id| &id.topic).collect();
+        let mut findings = vec![Finding::fine(format!("{} topics, with {} partitions", topics.len(), extents.len()))];
+        let unmatched = self.config.topics.iter().filter(|pattern| {
+            glob::Pattern::new(pattern).is_ok_and(|pattern| !topics.iter().any(|topic| pattern.matches(topic)))
+        });
+        findings.extend(unmatched.map(|pattern| Finding::warning(format!("no topic matches {pattern} yet"))));
+        findings.extend(self.config.registry()?.map(|mut registry| {
+            registry.probe().map_or_else(Finding::from, |url| Finding::fine(format!("schema registry at {url}")))
+        }));
+        findings.extend(self.refuse_losses(&extents).err().map(Finding::from));
+        Ok(findings)
+    }
+
+    /// How far the lake is behind each partition.
+    pub(super) fn lag(&self) -> Health {
+        let troubled = |state: &str, error: Error| Health {
+            lines: vec![state.to_string(), error.reason()],
+            fields: json!({"state": state, "detail": error.reason()}),
+        };
+        let extents = match self.connect() {
+            Ok((_, extents)) => extents,
+            Err(error) => return troubled("unavailable", error),
+        };
+        if let Err(error) = self.refuse_losses(&extents) {
+            return troubled("messages lost", error);
+        }
+        let next = |id, start| self.cursors.get(id).map_or(start, |cursor| cursor.next.max(start));
+        let mut lags: Vec<_> =
+            extents.iter().map(|(id, extent)| (id, (extent.end - next(id, extent.start)).max(0))).collect();
+        let lag: i64 = lags.iter().map(|(_, lag)| lag).sum();
+        let state = if lag == 0 { "caught up" } else { "behind" };
+        let partitions: Map<_, _> = lags.iter().map(|(id, lag)| (id.to_string(), (*lag).into())).collect();
+        lags.sort_by_key(|(_, lag)| -lag);
+        let worst = lags.iter().take(SHOWN_MAX).filter(|(_, lag)| *lag > 0).map(|(id, lag)| format!("{id} by {lag}"));
+        let heading = if lag == 0 { state.to_string() } else { format!("{state} by {lag} messages") };
+        Health {
+            lines: [heading].into_iter().chain(worst).collect(),
+            fields: json!({"state": state, "lag_messages": lag, "partitions": partitions}),
+        }
+    }
+}
+
+/// The first message of a topic, as far as it tells the format.
+pub enum Glimpse {
+    Text(String),
+    /// It is Avro, and its schema says which format.
+    Avro(Format),
+}
+
+/// The topics that have messages, and the first of each.
+pub fn glimpse(kafka: &mut dyn Connector) -> Result<Vec<(String, Glimpse)>> {
+    let mut glimpses = Vec::<(String, _)>::new();
+    for mut partition in kafka.discover()? {
+        let topic = partition.name().rsplit_once('/').unwrap_or_default().0.to_string();
+        while !partition.has_ended() && glimpses.last().is_none_or(|(known, _)| *known != topic) {
+            let Some(Payload::Messages(messages)) = partition.wait(1)?.map(|chunk| chunk.payload) else { continue };
+            let Some([_, value]) = messages.iter().find(|[_, value]| !value.is_empty()) else { continue };
+            let glimpse = match unframed(value).map(|(id, rest)| (messages.schemas.get(&id).cloned(), rest)) {
+                None => Glimpse::Text(String::from_utf8_lossy(value).into()),
+                Some((Some(registered), rest)) => match registered? {
+                    Registered::Json => Glimpse::Text(String::from_utf8_lossy(rest).into()),
+                    Registered::Avro(schema) if schema.as_change.is_some() => Glimpse::Avro(Format::Debezium),
+                    Registered::Avro(_) => Glimpse::Avro(Format::Avro),
+                },
+                Some((None, _)) => {
+                    return Err(Error::usage(format!("topic {topic} was written with a schema registry"))
+                        .hint("Add it to the URL, as in kafka://HOST:9092/TOPIC?schema_registry=http://HOST:8081."));
+                }
+            };
+            glimpses.push((topic.clone(), glimpse));
+        }
+    }
+    Ok(glimpses)
+}

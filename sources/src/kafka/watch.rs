@@ -1,0 +1,120 @@
+//! The thread that watches a cluster, so that no worker waits for one that is away.
+//!
+//! It finds new partitions, and learns which offsets each has. That takes an answer from every leader, so it also
+//! shows whether a silent partition is idle or cut off.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tidewell_model::Result;
+
+use super::{Backoff, Client, Config, Extents, PartitionId, lock};
+
+const SERVE_EVERY: Duration = Duration::from_millis(50);
+const SURVEY_EVERY: Duration = Duration::from_secs(1);
+/// A cluster that is slow to survey is surveyed less often, down to this.
+const SURVEY_EVERY_MAX: Duration = Duration::from_secs(10);
+/// While an answer has taken longer than this, no partition counts as idle.
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+const CLOSE_WITHIN: Duration = Duration::from_secs(2);
+/// Up to so many topics are asked for by name, and more by listing all.
+const BY_NAME_MAX: usize = 8;
+
+pub(super) fn survey(client: &Client, config: &Config) -> Result<Extents> {
+    let mut topics = BTreeMap::new();
+    if config.named_topics().count() == config.topics.len() && config.topics.len() <= BY_NAME_MAX {
+        config.topics.iter().try_for_each(|topic| client.topics(Some(topic)).map(|found| topics.extend(found)))?;
+    } else {
+        topics = client.topics(None)?;
+    }
+    topics.retain(|topic, _| config.takes(topic));
+    client.extents(&Vec::from_iter(topics.iter().flat_map(|(topic, count)| PartitionId::all(topic, *count))))
+}
+
+/// What the watcher last saw.
+pub(super) struct View {
+    pub extents: Arc<Extents>,
+    /// When the survey that gave `extents` began.
+    pub as_of: Instant,
+    asking_since: Option<Instant>,
+    /// A connection has failed, and no survey has succeeded since.
+    pub is_cut_off: bool,
+    /// How often that has ended, or a partition has come back. Each time, any topic may have been made again.
+    pub interruptions: u64,
+}
+
+impl View {
+    pub fn is_stalled(&self) -> bool {
+        self.asking_since.is_some_and(|since| since.elapsed() > ANSWER_WITHIN)
+    }
+}
+
+pub(super) struct Watcher {
+    pub view: Arc<Mutex<View>>,
+    stop: Sender<()>,
+    stopped: Receiver<()>,
+}
+
+impl Watcher {
+    /// `scout` asks the questions, since `fetcher` would have its answers wait behind messages.
+    pub fn start(scout: Client, fetcher: Client, config: Config, extents: Extents) -> Result<Self> {
+        let (extents, as_of) = (Arc::new(extents), Instant::now());
+        let view = View { extents, as_of, asking_since: None, is_cut_off: false, interruptions: 0 };
+        let (view, (stop, stopping), (done, stopped)) = (Arc::new(Mutex::new(view)), channel(), channel());
+        let shared = view.clone();
+        std::thread::Builder::new().name("kafka watcher".into()).spawn(move || {
+            watch(&scout, &fetcher, &config, &shared, &stopping);
+            fetcher.close(CLOSE_WITHIN);
+            drop((scout, fetcher, done));
+        })?;
+        Ok(Self { view, stop, stopped })
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        _ = self.stop.send(());
+        _ = self.stopped.recv_timeout(CLOSE_WITHIN);
+    }
+}
+
+fn watch(scout: &Client, fetcher: &Client, config: &Config, view: &Mutex<View>, stop: &Receiver<()>) {
+    let (mut due, mut backoff) = (Instant::now() + SURVEY_EVERY, Backoff::default());
+    let mut gone = Vec::new();
+    while stop.recv_timeout(SERVE_EVERY) == Err(RecvTimeoutError::Timeout) {
+        fetcher.serve();
+        let started = Instant::now();
+        if fetcher.reports().take_trouble().is_some() && !std::mem::replace(&mut lock(view).is_cut_off, true) {
+            due = started;
+        }
+        if started < due {
+            continue;
+        }
+        lock(view).asking_since = Some(started);
+        let surveyed = survey(scout, config);
+        let mut view = lock(view);
+        view.asking_since = None;
+        let wait = match surveyed {
+            Ok(extents) => {
+                if std::mem::take(&mut backoff).has_failed() {
+                    tracing::info!("Kafka at {} is back", config.cluster().brokers);
+                }
+                for id in view.extents.keys().filter(|id| !extents.contains_key(id)) {
+                    tracing::warn!("partition {id} no longer exists");
+                    gone.push(id.clone());
+                }
+                let has_returned = gone.extract_if(.., |id| extents.contains_key(id)).count() > 0;
+                view.interruptions += u64::from(std::mem::take(&mut view.is_cut_off) || has_returned);
+                (view.extents, view.as_of) = (Arc::new(extents), started);
+                (started.elapsed() * 2).clamp(SURVEY_EVERY, SURVEY_EVERY_MAX)
+            }
+            Err(error) => {
+                view.is_cut_off = true;
+                backoff.after(&error)
+            }
+        };
+        due = Instant::now() + wait;
+    }
+}

@@ -1,0 +1,63 @@
+//! Tells the format of some Kafka topics from their first messages.
+
+use std::path::Path;
+
+use tidewell_dataflows::Plan;
+use tidewell_model::record::LakeState;
+use tidewell_model::{Error, Result};
+use tidewell_sources::kafka::{self, Glimpse};
+use tidewell_sources::{Format, table_name};
+
+use super::files::format_of;
+use super::{Found, LAKE, bare, list};
+
+pub(super) const SCHEME: &str = "kafka://";
+
+/// `url` is `kafka://BROKERS/TOPICS?SETTING=VALUE&…`. `${NAME}` reads the environment, and stays as it is in the config.
+pub(super) fn find(url: &str) -> Result<Found> {
+    let (address, query) = url[SCHEME.len()..].split_once('?').unwrap_or((&url[SCHEME.len()..], ""));
+    let (brokers, topics) = address.split_once('/').unwrap_or((address, ""));
+    if address.contains('@') {
+        return Err(Error::usage("a Kafka URL has no user and password before its brokers")
+            .hint("Add ?security.protocol=SASL_SSL&sasl.mechanism=PLAIN&sasl.username=USER&sasl.password=${NAME}."));
+    }
+    let mut topics: Vec<_> = topics.split(',').filter(|topic| !topic.is_empty()).map(str::to_string).collect();
+    let is_open = topics.is_empty();
+    topics.extend(is_open.then(|| "*".to_string()));
+    let (mut connection, string) = (String::new(), serde_json::Value::from);
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        let (name, value) = pair.split_once('=').ok_or_else(|| Error::usage("a setting in the URL has no `=`"))?;
+        let table = if name.contains('.') { "options." } else { "" };
+        connection += &format!("{table}{} = {}\n", bare(name), string(value));
+    }
+    let settings = |topics: &[String], format: Format| {
+        let (brokers, topics, format) = (string(brokers), list(topics), format.name());
+        format!(
+            "kind = \"kafka\"\nbrokers = {brokers}\ntopics = {topics}  # `*` matches anything\nformat = \"{format}\"\n{connection}"
+        )
+    };
+
+    let draft = format!("{LAKE}[sources.input]\n{}[tables.t]\nsource = \"input\"\n", settings(&topics, Format::Json));
+    let plan = Plan::parse(Path::new("pipeline.toml"), &draft)?;
+    let mut connector = tidewell_dataflows::inspect(&plan, &plan.sources[0], &LakeState::default())?;
+    let mut seen = Vec::new();
+    for (topic, glimpse) in kafka::glimpse(&mut *connector)? {
+        seen.push(match glimpse {
+            Glimpse::Avro(format) => (topic, format),
+            Glimpse::Text(text) if text.trim_start().starts_with('{') => (topic, format_of(&text, "")),
+            Glimpse::Text(_) => (topic, Format::Csv),
+        });
+    }
+    let formats = [Format::Debezium, Format::SqlserverCes, Format::Avro, Format::Json];
+    let Some(format) = formats.into_iter().find(|format| seen.iter().any(|(_, seen)| seen == format)) else {
+        return Err(Error::new("the topics have no message in JSON or Avro to look at"));
+    };
+    // A source has one format. Debezium's own topics of heartbeats and transactions are not needed.
+    let (fitting, others): (Vec<_>, Vec<_>) = seen.into_iter().partition(|(_, seen)| *seen == format);
+    let [fitting, others] = [fitting, others].map(|seen| Vec::from_iter(seen.into_iter().map(|(topic, _)| topic)));
+    if !others.is_empty() {
+        tracing::warn!("left out the topics that are not {}: {}", format.name(), others.join(", "));
+    }
+    let topics = if is_open || !others.is_empty() { &fitting } else { &topics };
+    Ok(Found { settings: settings(topics, format), format, name: table_name(&fitting[0]), has_tables: true })
+}
