@@ -107,6 +107,15 @@ pub struct RunArgs {
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
     pub workers: Option<u16>,
+    /// Every process of a cluster, in the same order for all. They share the secret in TIDEWELL_CLUSTER_SECRET
+    #[arg(long, value_name = "HOST:PORT,…", value_delimiter = ',', requires = "process")]
+    pub cluster: Vec<String>,
+    /// Which of those this one is, from 0
+    #[arg(long, value_name = "I", requires = "cluster")]
+    pub process: Option<usize>,
+    /// Serve /metrics and /health over HTTP, at an address such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]

@@ -3,6 +3,6 @@
 
 pub use differential_dataflow;
 pub use tidewell_dataflows::{
-    Control, Datum, Limits, Options, Outcome, Plan, Program, Progress, Row, Rows, Tables, run,
+    Cluster, Control, Datum, Limits, Options, Outcome, Plan, Program, Progress, Row, Rows, Tables, run,
 };
 pub use tidewell_model::{Error, Result};

@@ -2,6 +2,7 @@
 
 mod cli;
 mod commands;
+mod metrics;
 mod terminal;
 
 use std::process::ExitCode;

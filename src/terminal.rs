@@ -31,8 +31,9 @@ impl Write for AroundBar {
 pub fn start_logging(format: LogFormat) {
     let level = std::env::var("TIDEWELL_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
     let logs = tracing_subscriber::fmt().with_writer(|| AroundBar).with_max_level(level).with_target(false);
-    // This driver logs each login and each error that it also returns.
-    let quiet = Targets::new().with_default(level).with_target("tiberius", LevelFilter::OFF);
+    // These clients log each login or request, and each error that they also return.
+    let clients = ["tiberius", "object_store", "reqwest", "hyper", "h2"];
+    let quiet = Targets::new().with_default(level).with_targets(clients.map(|client| (client, LevelFilter::OFF)));
     match format {
         LogFormat::Json => logs.json().flatten_event(true).finish().with(quiet).init(),
         LogFormat::Text if std::io::stderr().is_terminal() => logs.without_time().finish().with(quiet).init(),
@@ -61,7 +62,7 @@ pub fn with_progress<T>(progress: impl Fn() -> Progress + Send, work: impl FnOnc
         scope.spawn(move || {
             let mut shown = None;
             while ended.recv_timeout(Duration::from_millis(200)) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
-                let Progress { messages, bytes_read, bytes_left, lake } = progress();
+                let Progress { messages, bytes_read, bytes_left, lake, .. } = progress();
                 if shown.replace((bytes_read, bytes_left, lake.commit)) == Some((bytes_read, bytes_left, lake.commit)) {
                     continue;
                 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tidewell_model::Result;
 use tidewell_model::record::{LakeState, Record};
 use tidewell_sinks::{Committer, Staged};
 
+use crate::cluster::Mesh;
 use crate::control::lock;
 use crate::cut::Landed;
 use crate::run::Shared;
@@ -26,21 +27,28 @@ pub(crate) struct Report {
 }
 
 /// Commits each epoch that asks for it, once all `peers` have reported it.
+/// Returns the lake's last state, or `None` if the workers were halted before that.
 pub(crate) fn commit_reports(
     mut committer: Committer,
     reports: Receiver<Report>,
     peers: usize,
     shared: &Shared,
-) -> Result<LakeState> {
-    let mut reported = 0;
+    mesh: Option<&Mesh>,
+) -> Result<Option<LakeState>> {
+    let (mut reported, mut committed_at) = (0, Instant::now());
     loop {
         let Report { staged, commits, is_last, was_put_off } = match reports.recv_timeout(IDLE_TENDING) {
             Ok(report) => report,
             Err(RecvTimeoutError::Timeout) => {
                 committer.tend(false);
+                // The other processes hear of a commit with the next epoch, which an idle pipeline would never close.
+                let is_idle = committed_at.elapsed() > 2 * shared.plan.commit_every;
+                if mesh.is_some() && is_idle && !lock(&shared.landed).is_empty() {
+                    shared.intake.end_epoch();
+                }
                 continue;
             }
-            Err(RecvTimeoutError::Disconnected) => return Ok(committer.state().clone()),
+            Err(RecvTimeoutError::Disconnected) => return Ok(None),
         };
         let has_rows = !staged.tables.is_empty();
         committer.stage(staged);
@@ -52,9 +60,16 @@ pub(crate) fn commit_reports(
             continue;
         }
         if commits {
+            mesh.map_or(Ok(()), Mesh::check)?;
+            let started = Instant::now();
             let landed = landed(committer.commit(is_last)?);
+            committed_at = Instant::now();
             tracing::debug!("commit {}", committer.state().commit);
-            shared.control.report(|progress| progress.lake = Arc::new(committer.state().clone()));
+            shared.control.report(|progress| {
+                progress.lake = Arc::new(committer.state().clone());
+                progress.commits += 1;
+                progress.committing += committed_at - started;
+            });
             shared.intake.committed(&landed.offsets)?;
             lock(&shared.landed).push(landed);
         }
@@ -62,7 +77,7 @@ pub(crate) fn commit_reports(
             if was_put_off {
                 tracing::warn!("stopped within a large transaction, which the next run will read again");
             }
-            return Ok(committer.finish());
+            return Ok(Some(committer.finish()));
         }
         committer.tend(commits);
     }

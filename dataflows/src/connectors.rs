@@ -63,7 +63,7 @@ impl ConnectorConfig {
     pub fn open(&self, plan: &Plan, spec: &SourceSpec, opening: Opening) -> Result<Box<dyn Connector>> {
         Ok(match self {
             Self::Files(config) => {
-                Box::new(Files::new(config.clone(), &plan.folder, plan.lake_folder(), spec.clone(), opening))
+                Box::new(Files::new(config.clone(), &plan.folder, plan.lake_path(), spec.clone(), opening)?)
             }
             Self::Kafka(config) => Box::new(Kafka::new(config, spec, opening)?),
             Self::SqlServer(config) => Box::new(SqlServer::new(config, spec, opening)?),

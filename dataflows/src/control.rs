@@ -1,8 +1,10 @@
 //! How a caller watches and stops a run, and how a failure on any thread ends it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::Thread;
+use std::time::Duration;
 
 use tidewell_model::record::LakeState;
 use tidewell_model::{Error, Result};
@@ -14,6 +16,7 @@ pub struct Control {
     failure: Mutex<Option<Error>>,
     workers: Mutex<Vec<Thread>>,
     progress: Mutex<Progress>,
+    pub(crate) bytes_sent: AtomicU64,
 }
 
 /// How far this process has come.
@@ -24,6 +27,24 @@ pub struct Progress {
     pub bytes_left: u64,
     /// The lake after its last commit. Only the process that commits sees this change.
     pub lake: Arc<LakeState>,
+    /// The commits that this process has made, and how long they took in all.
+    pub commits: u64,
+    pub committing: Duration,
+    pub sources: BTreeMap<String, SourceProgress>,
+    /// Whether workers are running.
+    pub is_running: bool,
+    /// What keeps them from it: missing processes, or an outage.
+    pub waiting: Option<String>,
+    /// How many outages have made the run start again.
+    pub restarts: u64,
+}
+
+/// Where this process's partitions of a source stood when the last epoch closed.
+#[derive(Clone, Copy, Default)]
+pub struct SourceProgress {
+    pub bytes_left: u64,
+    /// The source time that the watermark has reached, in UTC microseconds, where rows have one.
+    pub watermark_time: Option<i64>,
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -45,6 +66,11 @@ impl Control {
         lock(&self.progress).clone()
     }
 
+    /// How much this process has sent to the others of its cluster.
+    pub fn bytes_sent(&self) -> u64 {
+        self.bytes_sent.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn report(&self, update: impl FnOnce(&mut Progress)) {
         update(&mut lock(&self.progress));
     }
@@ -53,10 +79,15 @@ impl Control {
     pub(crate) fn ok<T>(&self, result: Result<T>) -> Option<T> {
         let fail = |error| {
             lock(&self.failure).get_or_insert(error);
-            self.has_failed.store(true, Ordering::SeqCst);
-            self.wake();
+            self.halt();
         };
         result.map_err(fail).ok()
+    }
+
+    /// Makes the workers end where they are.
+    pub(crate) fn halt(&self) {
+        self.has_failed.store(true, Ordering::SeqCst);
+        self.wake();
     }
 
     pub(crate) fn has_failed(&self) -> bool {

@@ -46,6 +46,8 @@ pub(crate) struct IntakeMark {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct SourceMark {
     pub reach: Reach,
+    /// How far the process has read the partition that is furthest behind, of those with more to read.
+    pub behind: Option<Position>,
     pub has_read: bool,
     pub offsets: Offsets,
     pub carry: serde_json::Value,
@@ -86,9 +88,12 @@ pub(crate) struct Cut {
     pub commits: bool,
     pub commit_was_due: bool,
     pub is_last: bool,
+    pub has_read_all: bool,
     /// By source.
     pub bounds: BTreeMap<String, Bounds>,
     pub sources_read: Vec<String>,
+    /// By source: the least that any process is [`SourceMark::behind`].
+    pub behind: BTreeMap<String, Position>,
     pub schemas: Arc<BTreeMap<String, Arc<Schema>>>,
     pub new_schemas: BTreeMap<String, Arc<Schema>>,
     /// The floors that come into force.
@@ -164,6 +169,8 @@ impl Agreement {
                 source.arrivals = source.arrivals.max(mark.arrivals);
                 cut.sources_read.extend(mark.has_read.then(|| name.clone()));
             }
+            let behind = intakes.iter().filter_map(|intake| intake.sources.get(name)?.behind.as_ref()).min();
+            cut.behind.extend(behind.map(|behind| (name.clone(), behind.clone())));
             let late_below = source.frontier.clone();
             source.frontier = late_below.clone().max(reach.watermark.clone().unwrap_or(reach.high));
             let release_below = reach.watermark.map_or_else(Position::end, |_| source.frontier.clone());
@@ -188,8 +195,8 @@ impl Agreement {
         let mut forced = marks.iter().flat_map(|mark| &mark.forced);
         let would_tear = intakes.iter().any(|intake| intake.is_mid_transaction)
             || forced.any(|(source, position)| *position >= cut.bounds_of(source).release_below);
-        cut.is_last =
-            intakes.iter().all(|intake| intake.has_read_all) || intakes.iter().any(|intake| intake.is_stopping);
+        cut.has_read_all = intakes.iter().all(|intake| intake.has_read_all);
+        cut.is_last = cut.has_read_all || intakes.iter().any(|intake| intake.is_stopping);
         cut.commit_was_due = intakes.iter().any(|intake| intake.commit_is_due || cut.is_last && intake.has_news);
         cut.commits = cut.commit_was_due && !would_tear && (cut.is_last || !marks.iter().any(|mark| mark.is_full));
         cut.moves = marks.iter().flat_map(|mark| mark.moves.clone()).collect();

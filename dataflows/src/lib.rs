@@ -1,5 +1,6 @@
 //! From a config to a running pipeline: config → plan → graph.
 
+mod cluster;
 mod committing;
 mod config;
 mod connectors;
@@ -15,12 +16,15 @@ mod recovery;
 mod run;
 mod sample;
 mod shard;
+mod supervise;
 mod worker;
 
+pub use cluster::Cluster;
 pub use config::expanded;
 pub use connectors::ConnectorConfig;
-pub use control::{Control, Progress};
+pub use control::{Control, Progress, SourceProgress};
 pub use derived::{Datum, Program, Row, Rows, Tables};
 pub use plan::{Plan, SourcePlan};
-pub use run::{Limits, Options, Outcome, run};
+pub use run::{Limits, Options, Outcome};
 pub use sample::{check, inspect, sample};
+pub use supervise::run;

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use tidewell_model::{ColumnType, Context, Fault, Result, same_name};
+use tidewell_objects::{Address, Settings};
 use tidewell_publishers::Sink;
-use tidewell_sinks::store::LocalStore;
+use tidewell_sinks::store::{LocalStore, RemoteStore};
 use tidewell_sinks::{Lake, UpkeepSettings};
 use tidewell_sources::{Format, OnError, Order, SourceSpec, Spelling, TableSpec};
 
@@ -24,7 +25,11 @@ const MAX_LATENESS_ROWS: u64 = 20_000;
 pub struct Plan {
     /// The config's folder, where relative paths start.
     pub folder: PathBuf,
+    /// A folder, or a URL.
     lake: PathBuf,
+    remote_lake: Option<(Address, Settings)>,
+    /// Tells this config from any other. The processes of a cluster compare it.
+    pub(crate) fingerprint: [u8; 32],
     pub commit_every: Duration,
     pub commit_rows: u64,
     pub upkeep: UpkeepSettings,
@@ -67,8 +72,10 @@ impl Plan {
         let source =
             |name: &String| source_plan(&document, name, tables.iter().filter(|(_, table)| table.source == *name));
         let defaults = UpkeepSettings::default();
+        let address = Address::parse(&lake.path).map_err(|problem| document.error(&["lake", "path"], problem))?;
         Ok(Self {
-            lake: folder.join(&lake.path),
+            lake: if address.is_some() { lake.path.into() } else { folder.join(&lake.path) },
+            remote_lake: address.map(|address| (address, lake.storage)),
             commit_every: lake.commit_every.map_or(COMMIT_EVERY, |span| span.0),
             commit_rows: lake.commit_rows.map_or(COMMIT_ROWS, u64::from),
             upkeep: UpkeepSettings {
@@ -82,18 +89,22 @@ impl Plan {
                 .into_iter()
                 .map(|(name, config)| sink(&document, Sink { name, config }, &tables))
                 .collect::<Result<_>>()?,
+            fingerprint: document.fingerprint()?,
             folder,
         })
     }
 
     /// Opens nothing yet, and writes nothing.
     pub fn lake(&self) -> Result<Lake> {
-        Ok(Lake { store: Arc::new(LocalStore::new(&self.lake)) })
+        Ok(match &self.remote_lake {
+            Some((address, settings)) => Lake { store: Arc::new(RemoteStore::new(address, settings)?) },
+            None => Lake { store: Arc::new(LocalStore::new(&self.lake)) },
+        })
     }
 
-    /// Where the lake is, if it is in a folder.
-    pub fn lake_folder(&self) -> Option<&Path> {
-        Some(&self.lake)
+    /// The lake's folder, or its URL.
+    pub fn lake_path(&self) -> &Path {
+        &self.lake
     }
 }
 

@@ -1,4 +1,4 @@
-//! Runs a pipeline: recovers it, starts its workers and its committer, and waits for them.
+//! One attempt at running a pipeline: recovers it, starts its workers and its committer, and waits for them.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -7,13 +7,15 @@ use std::sync::{Arc, Mutex};
 use tidewell_model::record::{LakeState, SourceState};
 use tidewell_model::{Error, Result};
 use tidewell_sinks::{Committer, Lake, UpkeepSettings};
-use tidewell_sources::{Carry, Opening, Order};
+use tidewell_sources::{Carry, Opening};
+use timely::execute::execute_from;
 
+use crate::cluster::Mesh;
 use crate::committing::{Report, commit_reports};
 use crate::cut::Landed;
 use crate::intake::{Feed, Intake};
 use crate::publishing::Publishing;
-use crate::{Control, Plan, Program, recovery, worker};
+use crate::{Cluster, Control, Plan, Program, recovery, worker};
 
 #[derive(Clone)]
 pub struct Options {
@@ -27,6 +29,7 @@ pub struct Options {
     pub lake: Option<Lake>,
     /// Derives more tables from the pipeline's.
     pub program: Option<Program>,
+    pub cluster: Option<Cluster>,
 }
 
 /// What one worker may keep in memory, in bytes of Arrow data.
@@ -50,6 +53,7 @@ impl Default for Options {
             limits,
             lake: None,
             program: None,
+            cluster: None,
         }
     }
 }
@@ -76,11 +80,17 @@ pub(crate) struct Shared {
     pub landed: Mutex<Vec<Landed>>,
 }
 
-/// Runs until `control` is stopped or, with [`Options::once`], until all input is committed.
-pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Outcome> {
-    let lake = options.lake.clone().map_or_else(|| plan.lake(), Ok)?;
-    let state = Arc::new(lake.state()?);
-    let (process, peers) = ((0, 1), options.workers);
+/// Runs the workers from `state` until they end. Also returns the lake's last state, if this process committed that.
+pub(crate) fn attempt(
+    plan: &Plan,
+    options: &Options,
+    control: &Arc<Control>,
+    (lake, state): (Lake, Arc<LakeState>),
+    mut mesh: Option<&mut Mesh>,
+) -> Result<(Arc<Intake>, Option<LakeState>)> {
+    let options = Options { workers: mesh.as_ref().map_or(options.workers, |mesh| mesh.workers), ..options.clone() };
+    let process = options.cluster.as_ref().map_or((0, 1), Cluster::place);
+    let peers = options.workers * process.1;
 
     let (mut sources, mut feeds, mut catalogs, mut has_news) = (BTreeMap::new(), Vec::new(), Vec::new(), false);
     for source in &plan.sources {
@@ -89,8 +99,7 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
             .schemas()
             .iter()
             .any(|(name, schema)| state.tables.get(name).is_none_or(|table| table.schema != *schema));
-        // The order of arrival is one reader's.
-        let process = if source.spec.order == Order::Arrival { (process.0, 1) } else { process };
+        let process = if source.spec.has_one_reader() { (process.0, 1) } else { process };
         let (current, reload) = (Arc::new(recovery::Current(lake.clone())), options.reload.clone());
         let opening = Opening {
             offsets: start.offsets.clone(),
@@ -100,10 +109,10 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
             current,
             reload,
         };
+        let carry = Carry::load(&start.carries, &opening)?;
         let connector =
             (process.0 < process.1).then(|| source.connector.open(plan, &source.spec, opening)).transpose()?;
-        let mut feed =
-            Feed::new(source.clone(), connector, Carry::load(&start.carries, process)?, start.arrivals, options.once);
+        let mut feed = Feed::new(source.clone(), connector, carry, start.arrivals, options.once);
         feed.may_hold_rows = state
             .tables
             .values()
@@ -117,9 +126,9 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
     has_news |= options.program.is_some();
 
     let settings = UpkeepSettings { is_brief: options.once, ..plan.upkeep };
-    let committer = Committer::recover(lake.clone(), (*state).clone(), settings)?;
-    control.report(|progress| progress.lake = state.clone());
-    let publishing = Publishing::start(&plan.sinks, &lake, &state, control)?;
+    let committer =
+        (process.0 == 0).then(|| Committer::recover(lake.clone(), (*state).clone(), settings)).transpose()?;
+    let publishing = (process.0 == 0).then(|| Publishing::start(&plan.sinks, &lake, &state, control)).transpose()?;
     let (reports, received) = sync_channel(peers);
     let epoch_bytes = options.limits.epoch_bytes * options.workers;
     let shared = Arc::new(Shared {
@@ -134,12 +143,18 @@ pub fn run(plan: &Plan, options: &Options, control: &Arc<Control>) -> Result<Out
         landed: Mutex::default(),
     });
 
+    let allocators = match &mut mesh {
+        Some(mesh) => mesh.allocators()?,
+        None => timely::Config::process(options.workers).communication.try_build().map_err(Error::new)?.0,
+    };
     let for_workers = shared.clone();
-    let workers =
-        timely::execute(timely::Config::process(options.workers), move |worker| worker::work(worker, &for_workers));
-    let workers = workers.map_err(Error::new)?;
-    let after = control.ok(commit_reports(committer, received, peers, &shared));
+    let work = move |worker: &mut _| worker::work(worker, &for_workers);
+    control.report(|progress| (progress.is_running, progress.waiting, progress.bytes_left) = (true, None, 0));
+    let workers = execute_from(allocators, Box::new(()), Default::default(), work).map_err(Error::new)?;
+    let after = committer
+        .and_then(|committer| control.ok(commit_reports(committer, received, peers, &shared, mesh.as_deref()))?);
     drop((workers, publishing));
+    control.report(|progress| progress.is_running = false);
     control.take_failure()?;
-    Ok(Outcome { before: state, after: after.unwrap_or_default() })
+    Ok((shared.intake.clone(), after))
 }

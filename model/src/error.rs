@@ -11,6 +11,8 @@ pub enum Fault {
     Usage,
     /// The data, the lake or the machine let us down.
     Run,
+    /// A store or another process is out of reach. A run waits, and starts again from the lake.
+    Outage,
 }
 
 /// Boxed, so that a `Result` stays small on per-value paths.

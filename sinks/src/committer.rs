@@ -96,6 +96,7 @@ impl Committer {
         placements: BTreeMap<String, Placement>,
         settings: UpkeepSettings,
     ) -> Result<Self> {
+        lake.check_fence()?;
         if state.commit > 0 {
             let (before, record) = lake.replay(state.commit)?;
             delta::publish(&lake, &before, &record, true)?;

@@ -53,7 +53,9 @@ pub(crate) fn read(lake: &Lake, folder: &str, file: &DataFile) -> Result<Roaring
     let Some(Deletions { file, offset, bytes, .. }) = &file.deletions else { return Ok(RoaringBitmap::new()) };
     let path = format!("{folder}/{}", file_name(*file));
     let (start, end) = (offset + 4, offset + 4 + bytes + 4);
-    let stored = lake.store.open(&path, end)?.read(start..end).context(|| format!("{path} is damaged"))?;
+    let ranges = lake.store.open(&path, end)?;
+    let stored =
+        ranges.read(start..end).context(|| format!("{path} is damaged")).map_err(|error| ranges.cause(error))?;
     let (vector, checksum) = stored.split_at(*bytes as usize);
     match vector.strip_prefix(&HEADER).filter(|_| checksum == crc32fast::hash(vector).to_be_bytes()) {
         Some(bitmap) => Ok(RoaringBitmap::deserialize_from(bitmap)?),

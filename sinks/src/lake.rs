@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::Deserialize;
 use tidewell_model::record::{DataFile, FORMAT_VERSION, Files, LakeState, Part, Record, Table};
-use tidewell_model::{ChangeBatch, Context, Error, Result};
+use tidewell_model::{ChangeBatch, Context, Error, Fault, Result};
 
-use crate::store::{REQUESTS_MAX, Store, in_parallel};
+use crate::store::{REQUESTS_MAX, SCRATCH, Store, in_parallel};
 
 const COMMITS: &str = "_commits";
 /// Every record whose number is one more than a multiple of this carries the whole state before it.
@@ -104,6 +105,42 @@ impl Lake {
             .is_none_or(|version| entries.iter().any(|entry| entry.starts_with(&format!("{version:020}.")))))
     }
 
+    /// Writes only if nothing is at `path`, and says whether `bytes` are there now.
+    ///
+    /// When a reply is lost, the write looks as if it failed or, after a retry, as if it lost a race. What is stored
+    /// settles it.
+    pub(crate) fn create(&self, path: &str, bytes: Bytes) -> Result<bool> {
+        match self.store.create(path, bytes.clone()) {
+            Ok(true) => Ok(true),
+            Err(error) if error.fault() != Fault::Outage => Err(error),
+            in_doubt => self.store.get(path)?.map_or(in_doubt, |stored| Ok(stored == bytes)),
+        }
+    }
+
+    /// Runs `task` while the lake has a new file, whose name it is given.
+    pub fn with_token<T>(&self, task: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+        let token = format!("{SCRATCH}/{}.token", uuid::Uuid::new_v4());
+        self.store.put(&token, Bytes::from_static(b"first"))?;
+        let result = task(&token);
+        // One that stays does no harm.
+        _ = self.store.delete(&token);
+        result
+    }
+
+    pub fn has_token(&self, token: &str) -> Result<bool> {
+        Ok(self.store.get(token)?.is_some())
+    }
+
+    /// Refuses a store on which two writers could both make one commit.
+    pub(crate) fn check_fence(&self) -> Result<()> {
+        match self.with_token(|token| self.create(token, Bytes::from_static(b"second")))? {
+            false => Ok(()),
+            true => Err(Error::new("the lake's store ignores conditional puts")
+                .detail("it replaced a file that it was told to write only if absent, so it could lose commits")
+                .hint("Use a store that honours `If-None-Match: *`, or upgrade this one.")),
+        }
+    }
+
     /// The commit point, and the fence against a second writer.
     pub(crate) fn append(&self, record: &Record) -> Result<()> {
         let path = record_path(record.commit);
@@ -112,9 +149,7 @@ impl Lake {
                 .detail("this run has stopped, and what it read since its last commit is not in the lake")
                 .hint("Run one pipeline for each lake.")
         };
-        // A store can report that the record exists when it was our own first attempt that wrote it.
-        let is_ours = || Ok::<_, Error>(self.record(record.commit)?.is_some_and(|found| found.writer == record.writer));
-        if !self.store.create(&path, serde_json::to_vec(record)?.into())? && !is_ours()? {
+        if !self.create(&path, serde_json::to_vec(record)?.into())? {
             return Err(fenced());
         }
         // Clean-up frees names from the oldest up. If it freed this one, the one before it is gone too.

@@ -17,7 +17,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use roaring::RoaringBitmap;
 use tidewell_model::position::{MICROS_BYTES, ordered};
 use tidewell_model::record::DataFile;
-use tidewell_model::{Context, Error, Result, same_name};
+use tidewell_model::{Context, Error, Fault, Result, same_name};
 
 use crate::store::Ranges;
 use crate::{Lake, deletions};
@@ -36,7 +36,8 @@ impl Lake {
         let path = format!("{folder}/{}", file.name);
         let input = Input { ranges: self.store.open(&path, file.bytes)?, at: 0, bytes: file.bytes };
         let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Optional);
-        let metadata = ArrowReaderMetadata::load(&input, options).context(|| format!("{path} is damaged"))?;
+        let metadata = ArrowReaderMetadata::load(&input, options).context(|| format!("{path} is damaged"));
+        let metadata = metadata.map_err(|error| input.ranges.cause(error))?;
         let batch_rows = (BATCH_BYTES * file.rows / file.memory_bytes.max(1)).clamp(1, 1 << 16) as usize;
         Ok(StoredFile { path, input, metadata, batch_rows })
     }
@@ -83,11 +84,11 @@ impl StoredFile {
         if let Some(selection) = selection {
             builder = builder.with_row_selection(selection);
         }
-        let path = self.path.clone();
+        let (path, ranges) = (self.path.clone(), self.input.ranges.clone());
         Ok(builder
             .with_batch_size(self.batch_rows)
             .build()?
-            .map(move |batch| batch.context(|| format!("could not read {path}"))))
+            .map(move |batch| batch.context(|| format!("could not read {path}")).map_err(|error| ranges.cause(error))))
     }
 
     /// The part of `selection` that `keep` accepts, judging by `columns` alone.
@@ -229,5 +230,8 @@ impl Read for Input {
 
 /// Adds the way forward to a failure to read `current` or the tombstones.
 pub fn needs_rebuild(error: Error) -> Error {
+    if error.fault() == Fault::Outage {
+        return error;
+    }
     error.hint("If the file is lost or damaged, `tidewell rebuild` makes current state again from history.")
 }

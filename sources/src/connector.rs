@@ -39,7 +39,7 @@ impl Opening {
     /// Whether the partition called `name` is this process's to read.
     pub fn owns(&self, name: &str) -> bool {
         let (index, count) = self.process;
-        count <= 1 || crc32fast::hash(name.as_bytes()) as usize % count == index
+        owner(name, count) == index
     }
 }
 
@@ -150,6 +150,31 @@ impl Payload {
             Self::Text { records, .. } => records.len(),
             Self::Messages(messages) => messages.bytes(),
             Self::Rows(rows) => rows.bytes(),
+        }
+    }
+}
+
+/// Which of so many `processes` reads a partition. Each works that out alone, so it follows from the name.
+///
+/// A hash would often give one process three of four partitions. So names that differ only in their last digit are
+/// dealt out in turn, and the hash of the rest says who gets the first.
+fn owner(name: &str, processes: usize) -> usize {
+    let (before, digit, after) = match name.rfind(|c: char| c.is_ascii_digit()) {
+        Some(at) => (&name[..at], name.as_bytes()[at] - b'0', &name[at + 1..]),
+        None => (name, 0, ""),
+    };
+    let first = siphasher::sip::SipHasher13::new().hash([before, after].concat().as_bytes()) as u32;
+    ((u64::from(first) + u64::from(digit)) % processes.max(1) as u64) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn numbered_partitions_are_dealt_out_evenly() {
+        for (partitions, processes, most) in [(4, 2, 2), (6, 3, 2), (8, 8, 1), (100, 4, 30)] {
+            let mut shares = vec![0; processes];
+            (0..partitions).for_each(|number| shares[super::owner(&format!("in/part-{number}.csv"), processes)] += 1);
+            assert!(shares.iter().all(|share| *share <= most), "{shares:?}");
         }
     }
 }

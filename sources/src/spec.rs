@@ -107,6 +107,14 @@ pub struct SourceSpec {
     pub tables: Vec<Arc<TableSpec>>,
 }
 
+impl SourceSpec {
+    /// Whether a cluster leaves the source to its first process. The order of arrival is one reader's, a database has
+    /// one log, and the segments of one message can be in different partitions.
+    pub fn has_one_reader(&self) -> bool {
+        matches!(self.order, Order::Arrival | Order::Exact) || self.format == Format::SqlserverCes
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct TableSpec {
     pub name: String,

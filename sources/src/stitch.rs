@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tidewell_model::{ChangeBatch, Op, Position, Result, digests};
 
 use crate::format::Segments;
-use crate::{Decoded, Decoder};
+use crate::{Decoded, Decoder, Opening};
 
 /// More distinct rows than this in one run start a new stretch, which bounds memory.
 const DISTINCT_ROWS_MAX: usize = 1 << 20;
@@ -47,12 +47,14 @@ pub(crate) struct Runs {
 
 impl Carry {
     /// One process's carry, from those that the processes of an earlier run saved.
-    pub fn load(saved: &[serde_json::Value], (process, processes): (usize, usize)) -> Result<Self> {
+    ///
+    /// It takes only what is its own, or it would go on saving stale copies of the others'.
+    pub fn load(saved: &[serde_json::Value], opening: &Opening) -> Result<Self> {
         let mut carry = Self::default();
-        for (index, saved) in saved.iter().enumerate().filter(|(_, saved)| !saved.is_null()) {
+        for saved in saved.iter().filter(|saved| !saved.is_null()) {
             let Self { runs, segments } = serde_json::from_value(saved.clone())?;
-            carry.runs.extend(runs);
-            if index % processes == process {
+            carry.runs.extend(runs.into_iter().filter(|(partition, _)| opening.owns(partition)));
+            if opening.process.0 == 0 {
                 carry.segments.extend(segments);
             }
         }

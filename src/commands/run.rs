@@ -4,21 +4,27 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanCount;
-use tidewell_dataflows::{Control, Options, Outcome, Plan, SourcePlan};
+use tidewell_dataflows::{Cluster, Control, Options, Outcome, Plan, SourcePlan};
 use tidewell_model::record::{LakeState, SourceState};
 use tidewell_model::{Error, Result};
 use tidewell_sources::Order;
 
 use super::{print, status};
 use crate::cli::RunArgs;
-use crate::terminal;
+use crate::{metrics, terminal};
 
 pub fn run(arguments: &RunArgs) -> Result<()> {
     let plan = Plan::load(&arguments.config)?;
     let defaults = Options::default();
-    let options =
-        Options { once: arguments.once, workers: arguments.workers.map_or(defaults.workers, usize::from), ..defaults };
-    execute(&plan, &options)
+    let secret = std::env::var_os(Cluster::SECRET_VARIABLE).unwrap_or_default();
+    let cluster = |process| Cluster::new(arguments.cluster.clone(), process, secret.as_encoded_bytes());
+    let options = Options {
+        once: arguments.once,
+        workers: arguments.workers.map_or(defaults.workers, usize::from),
+        cluster: arguments.process.map(cluster).transpose()?,
+        ..defaults
+    };
+    execute(&plan, &options, arguments.metrics.as_deref())
 }
 
 /// Runs the sources of `tables` once, with those tables read again in full.
@@ -34,11 +40,18 @@ pub fn reload(mut plan: Plan, tables: Vec<String>) -> Result<()> {
             .hint("Name the table as the lake does. Only a database can be asked for its rows again."));
     }
     plan.sources.retain(|source| tables.iter().any(|name| feeds(source, name)));
-    execute(&plan, &Options { once: true, reload: tables, ..Options::default() })
+    execute(&plan, &Options { once: true, reload: tables, ..Options::default() }, None)
 }
 
-fn execute(plan: &Plan, options: &Options) -> Result<()> {
+fn execute(plan: &Plan, options: &Options, metrics_address: Option<&str>) -> Result<()> {
     let control = Arc::new(Control::default());
+    if let Some(address) = metrics_address {
+        metrics::serve(
+            address,
+            control.clone(),
+            options.cluster.as_ref().is_none_or(|cluster| cluster.place().0 == 0),
+        )?;
+    }
     let interrupted = control.clone();
     ctrlc::set_handler(move || {
         // The lake is as safe without the last commit: what was read is read again.

@@ -2,14 +2,17 @@
 
 mod bad_input;
 mod cases;
+mod cluster;
 mod debezium;
 mod demo;
 mod formats;
 mod kafka;
 mod library;
+mod metrics;
 mod promises;
 mod queries;
 mod running;
 mod sqlserver;
+mod storage;
 mod support;
 mod upkeep;

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use serde::de::{DeserializeOwned, IntoDeserializer};
+use sha2::{Digest, Sha256};
 use tidewell_model::{Error, Result};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -44,6 +45,12 @@ impl<'a> Document<'a> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Equal for documents that have the same keys and values in the same order, whatever their layout.
+    pub fn fingerprint(&self) -> Result<[u8; 32]> {
+        let values: serde_json::Value = self.section(&[], |_| true)?.read()?;
+        Ok(Sha256::digest(values.to_string()).into())
     }
 
     /// The keys of the table at `path` that are `wanted`.

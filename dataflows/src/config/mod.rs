@@ -31,6 +31,8 @@ pub(crate) struct LakeConfig {
     pub snapshot_every: Option<Span>,
     pub snapshots_kept: Option<NonZero<usize>>,
     pub retention: Option<Span>,
+    #[serde(default)]
+    pub storage: tidewell_objects::Settings,
 }
 
 /// The keys that every kind of source has.

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use tidewell_model::Position;
 use tidewell_sources::{Carry, Connector, Order, Partition};
 
+use super::pace::Pace;
 use super::watermark::Watermark;
-use crate::SourcePlan;
 use crate::cut::{Reach, SourceMark};
+use crate::{SourcePlan, SourceProgress};
 
 /// A partition that stays silent is asked less and less often, down to this.
 const POLL_EVERY_MAX: Duration = Duration::from_millis(250);
@@ -34,6 +35,7 @@ pub(crate) struct Feed {
     pub has_discovered: bool,
     /// How many partitions workers have taken out to read.
     pub reading: usize,
+    pub(super) pace: Pace,
     pub carry: Carry,
     /// The last chunk read may not be followed by a commit.
     pub is_mid_transaction: bool,
@@ -72,6 +74,7 @@ impl Feed {
             ready: BTreeSet::new(),
             sleeping: BinaryHeap::new(),
             reading: 0,
+            pace: Pace::default(),
             carry,
             is_mid_transaction: false,
             mark: SourceMark { arrivals, ..SourceMark::default() },
@@ -109,6 +112,7 @@ impl Feed {
         if self.plan.spec.order == Order::Arrival && self.reading > 0 {
             return None;
         }
+        self.ready.first().filter(|(high, _)| self.pace.allows(high))?;
         let (_, lane) = self.ready.pop_first()?;
         self.reading += 1;
         Some((lane, self.lanes[lane].partition.take().expect("a ready lane has its partition")))
@@ -147,7 +151,30 @@ impl Feed {
 
     /// When there will next be something to do, if nothing is ready now.
     pub fn next_due(&self) -> Option<Instant> {
-        self.sleeping.peek().map(|Reverse((due, _))| *due).into_iter().chain(self.discover_at).min()
+        self.sleeping
+            .peek()
+            .map(|Reverse((due, _))| *due)
+            .into_iter()
+            .chain(self.discover_at)
+            .chain(self.pace.until())
+            .min()
+    }
+
+    /// See [`SourceMark::behind`].
+    pub fn behind(&self) -> Option<Position> {
+        self.ready
+            .iter()
+            .find(|(_, lane)| self.lanes[*lane].watermark.quiet_for.is_none())
+            .map(|(high, _)| high.clone())
+    }
+
+    pub fn progress(&self) -> SourceProgress {
+        let times = |is_idle: bool| {
+            let lanes = self.lanes.iter().filter(move |lane| lane.watermark.is_idle(false) == is_idle);
+            lanes.filter_map(|lane| lane.watermark.time)
+        };
+        let bytes_left = self.lanes.iter().map(|lane| lane.backlog).sum();
+        SourceProgress { bytes_left, watermark_time: times(false).min().or_else(|| times(true).max()) }
     }
 
     pub fn has_read_all(&self) -> bool {

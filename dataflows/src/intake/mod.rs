@@ -5,6 +5,7 @@
 //! in flight.
 
 mod feed;
+mod pace;
 mod watermark;
 
 use std::collections::BTreeMap;
@@ -46,14 +47,18 @@ struct State {
     /// The open epoch, and how many have been cut. The open one can close only when all before it have.
     epoch: Epoch,
     epochs_cut: Epoch,
-    /// Another process has closed the epochs before this one.
-    others_epoch: Epoch,
+    /// Another process has closed the epochs before this one, and when that was heard.
+    others_epoch: (Epoch, Instant),
     closed: Option<IntakeMark>,
     open: IntakeMark,
     in_flight: usize,
     decoded_bytes: usize,
     announced_schemas: BTreeMap<String, Arc<Schema>>,
     has_announced_end: bool,
+    /// All processes have.
+    all_have_ended: bool,
+    /// `messages` and `commit_at` when the last epoch closed, unless this process asked for a commit then.
+    unasked: Option<(u64, Instant)>,
     /// Since the last commit.
     has_news: bool,
     messages: u64,
@@ -89,13 +94,15 @@ impl Intake {
             turn: 0,
             epoch: 0,
             epochs_cut: 0,
-            others_epoch: 0,
+            others_epoch: (0, Instant::now()),
             closed: None,
             open: IntakeMark::default(),
             in_flight: 0,
             decoded_bytes: 0,
             announced_schemas: BTreeMap::new(),
             has_announced_end: false,
+            all_have_ended: false,
+            unasked: None,
             has_news,
             messages: 0,
             commit_at: Instant::now() + plan.commit_every,
@@ -138,7 +145,8 @@ impl Intake {
                 || is_full
                 || must_commit
                 || self.is_stopping(&mut state, now)
-                || state.others_epoch > state.epoch;
+                || state.must_follow(is_waiting)
+                || state.feeds.iter().any(|feed| feed.pace.until().is_some_and(|until| until <= now));
             let has_ended = !state.has_announced_end && state.feeds.iter().all(Feed::has_read_all);
             if may_close && (must_close || has_ended || is_time && !is_waiting) {
                 if state.in_flight == 0 {
@@ -300,12 +308,14 @@ impl Intake {
             let next = SourceMark { arrivals: feed.mark.arrivals, ..SourceMark::default() };
             let source = SourceMark {
                 reach: feed.reach(is_stopping),
+                behind: feed.pace.note(feed.behind()),
                 carry: feed.carry.save()?,
                 ..std::mem::replace(&mut feed.mark, next)
             };
             if mark.commit_is_due {
                 feed.committed_watermark = source.reach.watermark.clone();
             }
+            self.control.report(|progress| _ = progress.sources.insert(feed.plan.spec.name.clone(), feed.progress()));
             mark.sources.insert(feed.plan.spec.name.clone(), source);
         }
         for catalog in &self.catalogs {
@@ -319,6 +329,7 @@ impl Intake {
         if mark.commit_is_due {
             (state.has_news, state.messages, state.commit_at) = (false, 0, now + self.commit_every);
         }
+        state.unasked = (!mark.commit_is_due).then_some((state.messages, state.commit_at));
         state.has_announced_end = mark.has_read_all;
         state.decoded_bytes = 0;
         state.epoch += 1;
@@ -336,8 +347,20 @@ impl Intake {
     /// Another process has closed `epoch`, so this one must too.
     pub fn follow(&self, epoch: Epoch) {
         let mut state = lock(&self.state);
-        state.others_epoch = state.others_epoch.max(epoch + 1);
+        if state.others_epoch.0 <= epoch {
+            state.others_epoch = (epoch + 1, Instant::now());
+        }
         self.control.wake();
+    }
+
+    pub fn end_epoch(&self) {
+        let epoch = lock(&self.state).epoch;
+        self.follow(epoch);
+    }
+
+    /// Whether every process has read all that there was to read.
+    pub fn all_have_ended(&self) -> bool {
+        lock(&self.state).all_have_ended
     }
 
     /// Learns how the epoch that closed last was cut.
@@ -353,8 +376,18 @@ impl Intake {
             state.has_news |= !cut.commits;
             state.messages += if cut.commits { 0 } else { self.commit_rows };
         }
+        // A commit that another process asked for serves this one too.
+        if let Some((messages, commit_at)) = state.unasked.filter(|_| cut.commits) {
+            state.messages -= messages;
+            state.has_news = state.feeds.iter().any(|feed| feed.mark.has_read);
+            if state.commit_at == commit_at {
+                state.commit_at = Instant::now() + self.commit_every;
+            }
+        }
+        state.all_have_ended = cut.has_read_all;
         for feed in &mut state.feeds {
             let name = &feed.plan.spec.name;
+            feed.pace.compare(cut.behind.get(name), Instant::now());
             let has_released_all = cut.commits && cut.bounds_of(name).release_below == Position::end();
             feed.may_hold_rows = (feed.may_hold_rows || cut.sources_read.contains(name)) && !has_released_all;
         }
@@ -372,6 +405,14 @@ impl Intake {
 }
 
 impl State {
+    /// Whether another process has closed the open epoch, and this one has since asked its silent partitions.
+    /// A process that is always hurried on would otherwise go on calling them idle.
+    fn must_follow(&self, is_waiting: bool) -> bool {
+        let (others_epoch, heard) = self.others_epoch;
+        let has_asked = |feed: &Feed| feed.next_due().is_none_or(|due| due > heard);
+        others_epoch > self.epoch && (is_waiting || self.feeds.iter().all(has_asked))
+    }
+
     fn is_mid_transaction(&self) -> bool {
         self.feeds.iter().any(|feed| feed.is_mid_transaction)
     }

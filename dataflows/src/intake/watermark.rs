@@ -25,6 +25,8 @@ pub(super) struct Watermark {
     /// Events have the time that they are told. A database's positions are real.
     may_be_wild: bool,
     watermark: Position,
+    /// The source time at the watermark.
+    pub time: Option<i64>,
     pub high: Position,
     messages: u64,
     has_brought_rows: bool,
@@ -40,6 +42,7 @@ pub(super) struct Watermark {
 
 struct Waiting {
     position: Position,
+    time: Option<i64>,
     /// The reading of the clock that lets it go.
     due: i64,
     seen: Instant,
@@ -52,6 +55,7 @@ impl Watermark {
             lateness_rows: source.max_lateness_rows,
             may_be_wild: source.spec.order == Order::Event,
             watermark: Position::default(),
+            time: None,
             high: Position::default(),
             messages: 0,
             has_brought_rows: false,
@@ -79,7 +83,7 @@ impl Watermark {
             self.clock = self.clock.max(clock);
             if position > self.high {
                 self.high = position.clone();
-                self.waiting.push_back(Waiting { position, due: clock.saturating_add(lateness), seen: now });
+                self.waiting.push_back(Waiting { position, time, due: clock.saturating_add(lateness), seen: now });
             }
         }
         self.messages += messages;
@@ -105,7 +109,7 @@ impl Watermark {
 
     fn release(&mut self, is_due: impl Fn(&Waiting) -> bool) {
         while let Some(waiting) = self.waiting.pop_front_if(|waiting| is_due(waiting)) {
-            self.watermark = waiting.position;
+            (self.watermark, self.time) = (waiting.position, waiting.time);
         }
     }
 
@@ -135,10 +139,14 @@ impl Watermark {
     }
 
     /// A run that is stopping does not wait out `max_lateness` for a partition that has fallen silent.
-    pub fn reach(&self, is_stopping: bool) -> Reach {
-        let is_idle = self.quiet_for >= Some(if is_stopping { QUIET_MIN } else { self.lateness.max(QUIET_MIN) });
+    pub fn is_idle(&self, is_stopping: bool) -> bool {
+        let is_silent = self.quiet_for >= Some(if is_stopping { QUIET_MIN } else { self.lateness.max(QUIET_MIN) });
         // A topic of heartbeats or transaction markers is never silent, and never has a position.
-        let is_idle = is_idle || self.has_caught_up && self.messages > 0 && !self.has_brought_rows;
+        is_silent || self.has_caught_up && self.messages > 0 && !self.has_brought_rows
+    }
+
+    pub fn reach(&self, is_stopping: bool) -> Reach {
+        let is_idle = self.is_idle(is_stopping);
         let ahead = self.lateness.as_micros() as i64 + OUTLIER_MICROS;
         Reach {
             watermark: (!is_idle).then(|| self.watermark.clone()),

@@ -72,10 +72,7 @@ pub(crate) fn publish(lake: &Lake, before: &LakeState, record: &Record, resuming
     entries.extend(entry(&DeltaTable::rejects(before), &stored::reject_columns(), &record.rejects, record));
     in_parallel(REQUESTS_MAX, &entries, |(path, text)| {
         let is_there = resuming && lake.store.get(path)?.is_some();
-        if is_there
-            || lake.store.create(path, text.clone().into())?
-            || lake.store.get(path)?.is_some_and(|found| found == text)
-        {
+        if is_there || lake.create(path, text.clone().into())? {
             return Ok(());
         }
         Err(tidewell_model::Error::new(format!("something else has written {path}"))

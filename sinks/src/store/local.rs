@@ -10,10 +10,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tidewell_model::{Context, Result};
 
-use super::{Ranges, Store};
+use super::{Ranges, SCRATCH, Store};
 
-/// Files are written here, and get their real names once they are whole.
-const SCRATCH: &str = "_tmp";
 /// A scratch file this old was left by a crash.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
@@ -27,7 +25,7 @@ impl LocalStore {
         Self { root: root.into(), swept: Once::new() }
     }
 
-    /// Writes a scratch file, and has `name` give it its place.
+    /// Writes a scratch file, and has `name` give it its place once it is whole.
     fn write(&self, path: &Path, bytes: &[u8], name: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let (scratch, folder) = (self.root.join(SCRATCH), path.parent().unwrap_or(&self.root));
         make_folder(&scratch)?;
@@ -112,8 +110,12 @@ impl Store for LocalStore {
 
     fn delete(&self, path: &str) -> Result<()> {
         let path = self.root.join(path);
-        let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
-        absent_as_none(removed).map(drop).context(could_not("remove", &path))
+        absent_as_none(fs::remove_file(&path)).map(drop).context(could_not("remove", &path))
+    }
+
+    fn delete_folder(&self, folder: &str) -> Result<()> {
+        let path = self.root.join(folder);
+        absent_as_none(fs::remove_dir_all(&path)).map(drop).context(could_not("remove", &path))
     }
 
     fn staging(&self, folder: &str) -> String {

@@ -1,15 +1,20 @@
 //! The few storage operations that a lake needs. Paths are relative to the lake, with `/` between their parts.
 
 mod local;
+mod remote;
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
-use tidewell_model::Result;
+use tidewell_model::{Error, Result};
 
 pub use self::local::LocalStore;
+pub use self::remote::RemoteStore;
+
+/// The folder for files that are no part of the lake.
+pub(crate) const SCRATCH: &str = "_tmp";
 
 /// A write is atomic, and durable once it returns.
 pub trait Store: Send + Sync {
@@ -26,8 +31,11 @@ pub trait Store: Send + Sync {
     /// The names of the files and folders in `folder`, sorted. One that does not exist is empty.
     fn list(&self, folder: &str) -> Result<Vec<String>>;
 
-    /// Removes a file, or a folder and all in it. It is no error if there is none.
+    /// It is no error if there is no such file.
     fn delete(&self, path: &str) -> Result<()>;
+
+    /// Removes all that is in `folder`, if anything is.
+    fn delete_folder(&self, folder: &str) -> Result<()>;
 
     /// Where to write the files of a new folder, so that [`Self::publish`] can show them all at once.
     fn staging(&self, folder: &str) -> String;
@@ -37,6 +45,18 @@ pub trait Store: Send + Sync {
 
 pub trait Ranges: Send + Sync {
     fn read(&self, range: Range<u64>) -> std::io::Result<Bytes>;
+
+    /// Why the store itself has failed a read, if it has. That says nothing against the file.
+    fn failure(&self) -> Option<Error> {
+        None
+    }
+}
+
+impl dyn Ranges {
+    /// What to report for an `error` that came of reading from here.
+    pub(crate) fn cause(&self, error: Error) -> Error {
+        self.failure().unwrap_or(error)
+    }
 }
 
 impl Ranges for Bytes {

@@ -19,6 +19,7 @@ use tidewell_model::record::{LakeState, Part, Record};
 pub(crate) use self::rewrite::{Rewritten, rewrite_outdated};
 use crate::delta::{DeltaTable, write_checkpoint};
 use crate::placement::Placement;
+use crate::store::{REQUESTS_MAX, in_parallel};
 use crate::{Lake, stored};
 
 const CHECKPOINT_EVERY: u64 = 10;
@@ -146,7 +147,7 @@ impl Upkeep {
             for table in DeltaTable::all(&state).filter(|table| checkpoints.contains(&table.folder)) {
                 logged("a checkpoint", write_checkpoint(&lake, &table, state.time.timestamp_millis()));
             }
-            logged("clean-up", garbage.iter().try_for_each(|path| lake.store.delete(path)));
+            logged("clean-up", in_parallel(REQUESTS_MAX, &garbage, |path| lake.store.delete(path)));
             if snapshot {
                 logged("a snapshot", snapshots::write(&lake, &state, snapshots_kept));
             }

@@ -11,7 +11,7 @@ use tidewell_model::{ChangeBatch, Column, Result, Schema, sort_rows};
 
 use crate::encode::encode;
 use crate::placement::{Placed, Placement};
-use crate::store::in_parallel;
+use crate::store::{REQUESTS_MAX, in_parallel};
 use crate::writer::{indexed_columns, span};
 use crate::{Lake, stored};
 
@@ -54,9 +54,11 @@ impl Job {
     pub fn run(&self, lake: &Lake, commit: u64) -> Result<Rewritten> {
         let folder = self.table.as_ref().map_or(stored::REJECTS.to_string(), |(name, part)| part.folder(name));
         let mut batches = Vec::new();
-        for input in &self.inputs {
-            let (file, live, _) = lake.open_live(&folder, input)?;
-            batches.extend(file.read(None, live)?.collect::<Result<Vec<_>>>()?);
+        // Every worker of a cluster adds small files to each commit, and opening one is mostly waiting for the store.
+        for inputs in self.inputs.chunks(2 * REQUESTS_MAX) {
+            for (file, live, _) in in_parallel(REQUESTS_MAX, inputs, |input| lake.open_live(&folder, input))? {
+                batches.extend(file.read(None, live)?.collect::<Result<Vec<_>>>()?);
+            }
         }
         let conformed = |columns: &[Column]| {
             batches.iter().map(|batch| stored::conform(batch, columns)).collect::<Result<Vec<_>>>()

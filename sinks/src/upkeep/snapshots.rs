@@ -46,7 +46,7 @@ pub(super) fn time_to_next(lake: &Lake, state: &LakeState, every: Duration) -> R
 pub(super) fn write(lake: &Lake, state: &LakeState, kept: usize) -> Result<()> {
     let folder = format!("{FOLDER}/{}", state.commit);
     let staging = lake.store.staging(&folder);
-    lake.store.delete(&staging)?;
+    lake.store.delete_folder(&staging)?;
     for (name, table) in state.tables.iter().filter(|(_, table)| !table.schema.key().is_empty()) {
         let columns = stored::own_columns(&table.schema);
         let empty = stored::presented(&RecordBatch::new_empty(Arc::new(arrow::datatypes::Schema::empty())), &columns)?;
@@ -78,7 +78,7 @@ pub(super) fn write(lake: &Lake, state: &LakeState, kept: usize) -> Result<()> {
         whole_ones += usize::from(is_whole);
         if !is_whole || whole_ones > kept {
             lake.store.delete(&format!("{FOLDER}/{commit}/{MANIFEST}"))?;
-            lake.store.delete(&format!("{FOLDER}/{commit}"))?;
+            lake.store.delete_folder(&format!("{FOLDER}/{commit}"))?;
         }
     }
     Ok(())

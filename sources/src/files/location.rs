@@ -1,25 +1,35 @@
 //! Finds input files, and opens them.
 
 use std::fs::{File, Metadata};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read, Seek};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use glob::{MatchOptions, Pattern};
 use serde::{Deserialize, Serialize};
-use tidewell_model::{Context, Result};
+use tidewell_model::{Context, Error, Result};
+use tidewell_objects::{Address, Settings};
+
+use super::remote::{Chunks, Listing};
 
 pub(super) struct Location {
     /// Relative to the config where it can be, so that a lake survives a move of its folder.
     pub name: String,
+    /// For an object, its URL.
     path: PathBuf,
+    listing: Option<Arc<Listing>>,
 }
+
+pub(super) trait Input: Read + Seek + Send {}
+
+impl<T: Read + Seek + Send> Input for T {}
 
 /// Changes whenever a file does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Stamp {
     pub bytes: u64,
-    modified_nanos: u64,
+    pub modified_nanos: u64,
     pub inode: u64,
 }
 
@@ -39,9 +49,36 @@ impl Stamp {
     }
 }
 
+/// Where one of a source's globs looks.
+pub(super) enum Search {
+    Local { folder: PathBuf, pattern: String },
+    Remote(Arc<Listing>),
+}
+
+impl Search {
+    /// A relative `pattern` starts at `folder`.
+    pub fn new(folder: &Path, pattern: &str, storage: &Settings) -> Result<Self> {
+        Ok(match Address::parse(pattern).map_err(Error::usage)? {
+            Some(address) => Self::Remote(Arc::new(Listing::new(&address, storage)?)),
+            None => Self::Local { folder: folder.to_path_buf(), pattern: pattern.to_string() },
+        })
+    }
+
+    /// The files that match and whose names are `wanted`.
+    pub fn matching(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<Location>> {
+        match self {
+            Self::Local { folder, pattern } => Location::matching(folder, pattern, wanted),
+            Self::Remote(listing) => {
+                let locate =
+                    |url: String| Location { path: url.clone().into(), name: url, listing: Some(listing.clone()) };
+                Ok(listing.refresh(wanted)?.into_iter().map(locate).collect())
+            }
+        }
+    }
+}
+
 impl Location {
-    /// The files that match `pattern` and whose names are `wanted`.
-    pub fn matching(folder: &Path, pattern: &str, wanted: impl Fn(&str) -> bool) -> Result<Vec<Self>> {
+    fn matching(folder: &Path, pattern: &str, wanted: impl Fn(&str) -> bool) -> Result<Vec<Self>> {
         let full = Path::new(&Pattern::escape(&folder.to_string_lossy())).join(pattern);
         // Hidden files are those that editors and copies have not finished with.
         let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
@@ -50,7 +87,7 @@ impl Location {
             let path = path.context(|| format!("could not list {pattern}"))?;
             let name = path.strip_prefix(folder).unwrap_or(&path).to_string_lossy();
             if wanted(&name) && path.is_file() {
-                found.push(Self { name: name.into_owned(), path });
+                found.push(Self { name: name.into_owned(), path, listing: None });
             }
         }
         Ok(found)
@@ -62,13 +99,32 @@ impl Location {
 
     /// `None` if the file is gone.
     pub fn stamp(&self) -> Result<Option<Stamp>> {
+        if let Some(listing) = &self.listing {
+            return Ok(listing.stamp(&self.name));
+        }
         match self.path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             metadata => Ok(Some(Stamp::of(&metadata?))),
         }
     }
 
-    pub fn open(&self) -> Result<File> {
-        Ok(File::open(&self.path)?)
+    pub fn open(&self) -> Result<Box<dyn Input>> {
+        Ok(match self.chunks()? {
+            Chunks::File(file) => Box::new(file),
+            Chunks::Object(object) => Box::new(object),
+        })
+    }
+
+    pub fn chunks(&self) -> Result<Chunks> {
+        Ok(match &self.listing {
+            Some(listing) => Chunks::Object(listing.open(&self.name)?),
+            None => Chunks::File(File::open(&self.path)?),
+        })
+    }
+
+    /// Says that an `error` came of reading this file. Where its store has failed, that is the cause.
+    pub fn unreadable(&self, error: Error) -> Error {
+        let failure = self.listing.as_ref().and_then(|listing| listing.bucket.read_failure());
+        failure.unwrap_or_else(|| error.within(format!("could not read {}", self.name)))
     }
 }

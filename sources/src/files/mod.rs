@@ -2,6 +2,7 @@
 
 mod location;
 mod parquet;
+mod remote;
 mod stream;
 mod text;
 
@@ -11,9 +12,10 @@ use std::sync::Arc;
 
 use encoding_rs::Encoding;
 use serde::Deserialize;
-use tidewell_model::{Error, Result};
+use tidewell_model::Result;
+use tidewell_objects::{Address, Settings};
 
-use self::location::Location;
+use self::location::{Location, Search};
 use self::parquet::ParquetFile;
 use self::text::TextFile;
 use crate::{Connector, Format, Opening, Partition, SourceSpec};
@@ -24,6 +26,9 @@ pub struct Config {
     pub paths: Vec<Glob>,
     /// For text that is not UTF-8 and has no byte-order mark.
     pub encoding: Option<TextEncoding>,
+    /// For paths in an object store.
+    #[serde(default)]
+    pub storage: Settings,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -34,6 +39,7 @@ impl TryFrom<String> for Glob {
     type Error = String;
 
     fn try_from(pattern: String) -> Result<Self, String> {
+        Address::parse(&pattern)?;
         glob::Pattern::new(&pattern).map_err(|error| format!("{pattern:?} is not a glob: {}", error.msg))?;
         Ok(Self(pattern))
     }
@@ -56,8 +62,9 @@ pub struct Files {
     config: Config,
     /// Relative paths start here.
     folder: PathBuf,
+    searches: Vec<Search>,
     /// Never read, even if a glob reaches into it.
-    lake: Option<PathBuf>,
+    lake: PathBuf,
     spec: Arc<SourceSpec>,
     opening: Opening,
     known: foldhash::HashSet<String>,
@@ -65,9 +72,11 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(config: Config, folder: &Path, lake: Option<&Path>, spec: SourceSpec, opening: Opening) -> Self {
-        let (folder, lake) = (folder.to_path_buf(), lake.map(Path::to_path_buf));
-        Self { config, folder, lake, spec: Arc::new(spec), opening, known: Default::default(), has_looked: false }
+    pub fn new(config: Config, folder: &Path, lake: &Path, spec: SourceSpec, opening: Opening) -> Result<Self> {
+        let searches = config.paths.iter().map(|Glob(pattern)| Search::new(folder, pattern, &config.storage));
+        let searches = searches.collect::<Result<_>>()?;
+        let (folder, lake, spec) = (folder.to_path_buf(), lake.to_path_buf(), Arc::new(spec));
+        Ok(Self { config, folder, searches, lake, spec, opening, known: Default::default(), has_looked: false })
     }
 
     fn open(&mut self, file: Location) -> Result<Box<dyn Partition>> {
@@ -86,12 +95,10 @@ impl Files {
 impl Connector for Files {
     fn discover(&mut self) -> Result<Vec<Box<dyn Partition>>> {
         let mut found = Vec::new();
-        for Glob(pattern) in &self.config.paths {
-            found.extend(Location::matching(&self.folder, pattern, |name| !self.known.contains(name))?);
+        for search in &self.searches {
+            found.extend(search.matching(|name| !self.known.contains(name))?);
         }
-        found.retain(|file| {
-            !self.lake.as_ref().is_some_and(|lake| file.is_within(lake)) && self.known.insert(file.name.clone())
-        });
+        found.retain(|file| !file.is_within(&self.lake) && self.known.insert(file.name.clone()));
         if !std::mem::replace(&mut self.has_looked, true) && found.is_empty() {
             let patterns: Vec<_> = self.config.paths.iter().map(|glob| &glob.0).collect();
             tracing::warn!("source {}: no file matches {patterns:?} in {}", self.spec.name, self.folder.display());
@@ -105,14 +112,14 @@ impl Connector for Files {
 /// The name and the first text of the first file that has any. For Parquet, that is its column names.
 pub fn peek(folder: &Path, patterns: &[String]) -> Result<Option<(String, String)>> {
     for pattern in patterns {
-        for file in Location::matching(folder, pattern, |_| true)? {
+        for file in Search::new(folder, pattern, &Settings::default())?.matching(|_| true)? {
             let mut start = Vec::new();
             if parquet::is_parquet(&file)? {
                 start = format!("PAR1 {}", parquet::columns_of(&file)?.join(" ")).into_bytes();
             } else {
                 let read = stream::Stream::open(&file, None, 0, None)
                     .and_then(|stream| Ok(stream.reader.take(1 << 20).read_to_end(&mut start)?));
-                read.map_err(|error| unreadable(&file.name, error))?;
+                read.map_err(|error| file.unreadable(error))?;
             }
             if !start.trim_ascii().is_empty() {
                 return Ok(Some((file.name, String::from_utf8_lossy(&start).into_owned())));
@@ -126,8 +133,4 @@ pub fn peek(folder: &Path, patterns: &[String]) -> Result<Option<(String, String
 fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
     let parts = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
     parts.map(|part| (if part[0].is_ascii_digit() { part.len() } else { usize::MAX }, part.to_vec())).collect()
-}
-
-fn unreadable(name: &str, error: impl Into<Error>) -> Error {
-    error.into().within(format!("could not read {name}"))
 }

@@ -1,5 +1,6 @@
 //! Reads a Parquet file of plain rows, or of a change table's rows.
 
+use std::io::Read;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -9,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use tidewell_model::Result;
 
 use super::location::{Location, Stamp};
-use super::unreadable;
 use crate::format::change_table::{Cut, MetaColumns, Pairer};
 use crate::rows::{ArrowRows, Message, Names, Output, row_json};
 use crate::{Chunk, Commit, Format, Partition, Payload, Rows, SourceSpec};
@@ -36,11 +36,13 @@ pub(super) struct ParquetFile {
 }
 
 pub(super) fn is_parquet(file: &Location) -> Result<bool> {
-    Ok(file.open()?.get_bytes(0, 4).is_ok_and(|magic| magic == b"PAR1"[..]))
+    let mut magic = Vec::new();
+    file.open()?.take(4).read_to_end(&mut magic).map_err(|error| file.unreadable(error.into()))?;
+    Ok(magic == b"PAR1")
 }
 
 pub(super) fn columns_of(file: &Location) -> Result<Vec<String>> {
-    let builder = ParquetRecordBatchReaderBuilder::try_new(file.open()?)?;
+    let builder = ParquetRecordBatchReaderBuilder::try_new(file.chunks()?)?;
     Ok(builder.schema().fields().iter().map(|field| field.name().clone()).collect())
 }
 
@@ -59,7 +61,7 @@ impl ParquetFile {
 
     fn open(&mut self, stamp: Stamp) -> Result<()> {
         const FOOTER_BYTES: u64 = 64 << 10;
-        let file = self.file.open()?;
+        let file = self.file.chunks()?;
         let start = file.len().saturating_sub(FOOTER_BYTES);
         let footer = file.get_bytes(start, (file.len() - start) as usize)?;
         self.opened = Some((stamp, 0));
@@ -149,7 +151,7 @@ impl Partition for ParquetFile {
     }
 
     fn read(&mut self, bytes_max: usize) -> Result<Option<Chunk>> {
-        self.next(bytes_max).map_err(|error| unreadable(&self.file.name, error))
+        self.next(bytes_max).map_err(|error| self.file.unreadable(error))
     }
 
     fn backlog(&self) -> u64 {

@@ -21,7 +21,7 @@ impl Stream {
     pub fn open(file: &Location, encoding: Option<&'static Encoding>, start: u64, limit: Option<u64>) -> Result<Self> {
         let mut file = file.open()?;
         let mut magic = Vec::new();
-        file.by_ref().take(4).read_to_end(&mut magic)?;
+        Read::by_ref(&mut file).take(4).read_to_end(&mut magic)?;
         let is_plain = encoding.is_none()
             && !matches!(magic[..], [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD] | [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..]);
         let start = file.seek(SeekFrom::Start(if is_plain { start } else { 0 }))?;

@@ -13,7 +13,6 @@ use tidewell_model::{Error, Result};
 
 use super::location::{Location, Stamp};
 use super::stream::Stream;
-use super::unreadable;
 use crate::format::Ending;
 use crate::{Chunk, Commit, Layout, MESSAGE_BYTES_MAX, Partition, Payload, SourceSpec};
 
@@ -188,7 +187,7 @@ impl Partition for TextFile {
     }
 
     fn read(&mut self, bytes_max: usize) -> Result<Option<Chunk>> {
-        self.next(bytes_max).map_err(|error| unreadable(&self.file.name, error))
+        self.next(bytes_max).map_err(|error| self.file.unreadable(error))
     }
 
     /// A compressed file's text is longer than the file, so this reaches zero early for one.

@@ -5,6 +5,7 @@
 
 mod cdc;
 mod chaos;
+mod cluster;
 mod commands;
 mod connections;
 mod faults;

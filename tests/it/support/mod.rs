@@ -1,6 +1,7 @@
 //! A scratch folder with a config, and ways to run `tidewell` in it and read what it wrote.
 
 pub mod messages;
+pub mod network;
 
 use std::fs;
 use std::io::Write;

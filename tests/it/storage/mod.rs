@@ -1,0 +1,4 @@
+//! Stores that fail, or that are not what they seem.
+
+mod faults;
+mod remote;
