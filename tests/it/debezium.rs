@@ -48,6 +48,7 @@ fn each_type_in_a_schema_block_keeps_its_value() {
         (decimal(50, 2), json!("AQAAAAAAAAAAAAAAAAAAAAA="), "string", "3402823669209384634633746074317682114.56"),
         (logical("data.VariableScaleDecimal"), json!({"scale": 3, "value": "MDk="}), "string", "12.345"),
         (logical("time.Date"), json!(-719_162), "date", "0001-01-01"),
+        (logical("time.Date"), json!(-2_147_472_692), "date", "9999-12-31"),
         (logical("time.MicroTime"), json!(3_723_000_400u64), "string", "01:02:03.0004"),
         (logical("time.Timestamp"), json!(-1), "timestamp_ntz", "1969-12-31T23:59:59.999"),
         (

@@ -197,7 +197,7 @@ impl ColumnBuilder {
         };
         let implied = implied.map(|wire| Reading { wire, ..Reading::default() });
         let mut owned = Owned::default();
-        let value = match implied.as_ref().unwrap_or(&self.reading).decode(value, pass.syntax, &mut owned) {
+        let value = match implied.as_ref().unwrap_or(&self.reading).decode(value, &mut owned) {
             Ok(_) if matches!(self.kind, Int8 | Int16 | Int32 | Int64) && value.integer().is_some() => value,
             decoded => decoded?,
         };

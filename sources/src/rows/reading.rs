@@ -57,18 +57,16 @@ pub(super) struct Owned {
 
 impl Reading {
     /// Undoes the source's encoding.
-    pub fn decode<'a>(&self, value: Value<'a>, syntax: Syntax, owned: &'a mut Owned) -> Result<Value<'a>> {
-        // What Debezium makes of PostgreSQL's two infinities. They become the ends of time.
-        const INFINITE_DAYS: [i64; 2] = [-625_821_272, -622_191_234];
+    pub fn decode<'a>(&self, value: Value<'a>, owned: &'a mut Owned) -> Result<Value<'a>> {
+        // What Debezium makes of PostgreSQL's two infinities, in a snapshot and in the log. They become the ends of time.
+        const FIRST_DAYS: [i64; 2] = [-625_821_272, -2_147_472_691];
+        const LAST_DAYS: [i64; 2] = [-622_191_234, -2_147_472_692];
         const INFINITE_TICKS: i64 = 9_223_372_036_825_200_000;
         let out_of_range = || Error::new(format!("{value} is out of range"));
         let is_text = matches!(value, Value::Text(_) | Value::Escaped(_));
         Ok(match (&self.wire, value.integer()) {
-            (_, Some(days))
-                if syntax == Syntax::Connect && self.wire == Wire::Days && INFINITE_DAYS.contains(&days) =>
-            {
-                Value::Text(if days == INFINITE_DAYS[0] { "-infinity" } else { "infinity" })
-            }
+            (Wire::Days, Some(days)) if FIRST_DAYS.contains(&days) => Value::Text("-infinity"),
+            (Wire::Days, Some(days)) if LAST_DAYS.contains(&days) => Value::Text("infinity"),
             (Wire::Epoch(Unit::Millis | Unit::Micros), Some(ticks))
                 if ticks.unsigned_abs() >= INFINITE_TICKS as u64 =>
             {
