@@ -94,6 +94,13 @@ pub enum Command {
         #[arg(required = true)]
         table: Vec<String>,
     },
+    /// Measure each source's disorder and duplicates, and recommend a max_lateness. Writes nothing
+    Profile {
+        config: PathBuf,
+        /// Stop after about so many messages of each source
+        #[arg(long, value_name = "N", default_value_t = 5_000_000)]
+        messages: u64,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }

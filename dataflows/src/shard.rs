@@ -356,7 +356,7 @@ impl Shard {
             let added: Vec<_> = ids(number, 1).collect();
             let row_bytes = batches.iter().map(ChangeBatch::bytes).sum::<usize>()
                 / batches.iter().map(ChangeBatch::len).sum::<usize>().max(1);
-            for added in added.chunks((self.limits.winners_bytes / 3 / row_bytes.max(1)).max(1)) {
+            for added in added.chunks((self.limits.winners_bytes / 2 / row_bytes.max(1)).max(1)) {
                 let rows: Vec<_> = added.iter().map(|id| rows[(id - first_id.get()) as usize]).collect();
                 let batch = ChangeBatch::gather(&table.schema, &batches, &rows)?;
                 let file = self.writer.current(&table.name, &batch)?;

@@ -3,9 +3,9 @@
 use crate::{ChangeBatch, RowRef};
 
 /// Runs up to this long are quicker to compare in full.
-const SHORT_RUN: usize = 8;
+const SHORT_RUN: usize = 16;
 
-/// Eight bytes of a row's position, and the row.
+/// Eight telling bytes of a row's position, and the row.
 #[derive(Clone, Copy)]
 struct Entry {
     window: u64,
@@ -27,19 +27,20 @@ pub fn sort_rows(batches: &[ChangeBatch], rows: &mut [RowRef]) {
     let mut unsorted = vec![(0..entries.len(), 0)];
     while let Some((range, depth)) = unsorted.pop() {
         let run = &mut entries[range.clone()];
-        let Some(depth) = (run.len() > SHORT_RUN).then(|| first_difference(batches, run, depth)).flatten() else {
+        let Some(places) = (run.len() > SHORT_RUN).then(|| varying_bytes(batches, run, depth)).flatten() else {
             let key = |entry: &Entry| batches[entry.batch as usize].key(entry.row as usize);
             run.sort_unstable_by(|a, b| a.position(batches).cmp(b.position(batches)).then_with(|| key(a).cmp(&key(b))));
             continue;
         };
         for entry in run.iter_mut() {
-            entry.window = window(entry.position(batches), depth);
+            let position = entry.position(batches);
+            entry.window = u64::from_be_bytes(places.map(|place| position.get(place).copied().unwrap_or(0)));
         }
         run.sort_unstable_by_key(|entry| entry.window);
         let mut start = range.start;
         for tied in run.chunk_by(|a, b| a.window == b.window) {
             if tied.len() > 1 {
-                unsorted.push((start..start + tied.len(), depth + 8));
+                unsorted.push((start..start + tied.len(), places[places.len() - 1] + 1));
             }
             start += tied.len();
         }
@@ -49,35 +50,42 @@ pub fn sort_rows(batches: &[ChangeBatch], rows: &mut [RowRef]) {
     }
 }
 
-/// Eight bytes from `depth` on, with zeros after the end.
-#[inline]
-fn window(position: &[u8], depth: usize) -> u64 {
-    let rest = position.get(depth..).unwrap_or_default();
-    u64::from_be_bytes(
-        rest.first_chunk()
-            .copied()
-            .unwrap_or_else(|| std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0))),
-    )
-}
-
-/// The first byte from `depth` on at which any two of the positions differ.
-fn first_difference(batches: &[ChangeBatch], run: &[Entry], mut depth: usize) -> Option<usize> {
+/// The first eight places from `depth` on at which the positions differ, if there are any. Most bytes of an LSN are
+/// the same throughout an epoch, so these mostly settle the whole order. The last place repeats if there are fewer.
+fn varying_bytes(batches: &[ChangeBatch], run: &[Entry], mut depth: usize) -> Option<[usize; 8]> {
     loop {
-        let first = window(run[0].position(batches), depth);
-        let (mut differences, mut longest) = (0, 0);
+        let first = stretch(run[0].position(batches), depth);
+        let (mut differences, mut longest) = ([0; 2], 0);
         for entry in run {
             let position = entry.position(batches);
-            differences |= window(position, depth) ^ first;
+            let [head, tail] = stretch(position, depth);
+            differences = [differences[0] | head ^ first[0], differences[1] | tail ^ first[1]];
             longest = longest.max(position.len());
         }
-        if differences != 0 {
-            return Some(depth + differences.leading_zeros() as usize / 8);
+        let differences = differences.map(u128::to_le_bytes);
+        let mut places = (depth..).zip(differences.as_flattened()).filter(|(_, bits)| **bits != 0).map(|(place, _)| place).peekable();
+        if let Some(mut last) = places.peek().copied() {
+            return Some(std::array::from_fn(|_| {
+                last = places.next().unwrap_or(last);
+                last
+            }));
         }
-        depth += 8;
+        depth += size_of_val(&first);
         if depth >= longest {
             return None;
         }
     }
+}
+
+/// The 32 bytes from `depth` on, with zeros after the end.
+#[inline]
+fn stretch(position: &[u8], depth: usize) -> [u128; 2] {
+    [depth, depth + 16].map(|start| match (position.get(start..).unwrap_or_default(), position.last_chunk()) {
+        (rest, _) if let Some(whole) = rest.first_chunk() => u128::from_le_bytes(*whole),
+        ([], _) => 0,
+        (rest, Some(last)) => u128::from_le_bytes(*last) >> (8 * (16 - rest.len())),
+        (rest, None) => rest.iter().rev().fold(0, |word, byte| word << 8 | u128::from(*byte)),
+    })
 }
 
 #[cfg(test)]
@@ -91,7 +99,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
             let (shared, count) = (rng.usize(..20), rng.usize(..200));
-            let mut position = || [vec![7; shared], (0..rng.usize(..20)).map(|_| rng.u8(..9) / 8).collect()].concat();
+            let mut position = || [vec![7; shared], (0..rng.usize(..40)).map(|_| rng.u8(..9) / 8).collect()].concat();
             let mut positions: Vec<_> = (0..count).map(|_| position()).collect();
             let (ops, times) = (vec![0; count].into(), vec![0; count].into());
             let batch = ChangeBatch::new(

@@ -3,6 +3,7 @@
 mod check;
 mod demo;
 mod init;
+mod profile;
 mod read;
 mod run;
 mod status;
@@ -31,6 +32,7 @@ pub fn execute(command: Command) -> Result<()> {
         Command::Verify { config } => check::verify(&Plan::load(&config)?),
         Command::Rebuild { config } => check::rebuild(&Plan::load(&config)?),
         Command::Reload { config, table } => run::reload(Plan::load(&config)?, table),
+        Command::Profile { config, messages } => profile::profile(&Plan::load(&config)?, messages),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidewell", &mut script);

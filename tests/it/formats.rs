@@ -284,3 +284,13 @@ fn init_prints_a_config_that_runs() {
         assert_eq!(project.table(&format!("{table}/current")).len(), rows, "{name}");
     }
 }
+
+#[test]
+fn profile_measures_disorder_and_writes_nothing() {
+    use crate::support::messages::{mssql, row};
+    let project = Project::of_files("", "format = 'debezium'", "key = ['id']");
+    project.write("in/0", jsonl(&[1, 2, 10, 3, 10].map(|second| mssql("c", row(second, "a"), second))));
+    let report = project.command("profile", &[]).ok();
+    assert!(["1 (20.00%)", "1 (25.00%)", "7s", "max_lateness = \"10s\""].iter().all(|figure| report.contains(figure)), "{report}");
+    assert!(!project.path("lake").exists());
+}
