@@ -46,13 +46,17 @@ pub fn act_as_tidewell() -> Option<ExitCode> {
 fn megabytes(process: &str, figure: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
     let line = status.lines().find(|line| line.starts_with(figure));
-    line.and_then(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok()).map_or(f64::NAN, |kilobytes| kilobytes / 1024.0)
+    line.and_then(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok())
+        .map_or(f64::NAN, |kilobytes| kilobytes / 1024.0)
 }
 
 pub fn percentile(values: &[f64], share: f64) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    sorted.get(((sorted.len() as f64 * share) as usize).min(sorted.len().saturating_sub(1))).copied().unwrap_or(f64::NAN)
+    sorted
+        .get(((sorted.len() as f64 * share) as usize).min(sorted.len().saturating_sub(1)))
+        .copied()
+        .unwrap_or(f64::NAN)
 }
 
 pub struct Bench {
@@ -78,7 +82,9 @@ impl Bench {
 
     /// A source of the files in `in/`, and a table `t`. The arguments are more keys for each section.
     pub fn configure(&self, lake: &str, source: &str, table: &str) -> Result<()> {
-        let config = format!("[lake]\npath = 'lake'\n{lake}\n[sources.s]\nkind = 'files'\npaths = ['in/*']\n{source}\n[tables.t]\nsource = 's'\n{table}\n");
+        let config = format!(
+            "[lake]\npath = 'lake'\n{lake}\n[sources.s]\nkind = 'files'\npaths = ['in/*']\n{source}\n[tables.t]\nsource = 's'\n{table}\n"
+        );
         Ok(fs::write(self.path("pipeline.toml"), config)?)
     }
 
@@ -126,7 +132,9 @@ impl Bench {
             for file in table.part(part).iter() {
                 let (file, live, _) = lake.open_live(&part.folder(name), file)?;
                 for batch in file.read(Some(&["n".to_string()]), live)? {
-                    numbers.extend(batch?.column(0).as_primitive::<Int64Type>().values().iter().map(|number| *number as u64));
+                    numbers.extend(
+                        batch?.column(0).as_primitive::<Int64Type>().values().iter().map(|number| *number as u64),
+                    );
                 }
             }
         }

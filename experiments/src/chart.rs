@@ -7,8 +7,14 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use tidewell::Result;
 
 /// These stay apart for colour-blind readers.
-const COLOURS: [RGBColor; 6] =
-    [RGBColor(0, 114, 178), RGBColor(230, 159, 0), RGBColor(0, 158, 115), RGBColor(204, 121, 167), RGBColor(213, 94, 0), RGBColor(86, 180, 233)];
+const COLOURS: [RGBColor; 6] = [
+    RGBColor(0, 114, 178),
+    RGBColor(230, 159, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(204, 121, 167),
+    RGBColor(213, 94, 0),
+    RGBColor(86, 180, 233),
+];
 const PANEL_HEIGHT: u32 = 300;
 const WIDTH: u32 = 1100;
 
@@ -73,7 +79,11 @@ impl Chart {
     pub fn save(&self, path: &Path) -> Result<()> {
         let mut csv = "measure,against,series,x,y\n".to_string();
         for Panel { measure, against, points } in &self.panels {
-            csv.extend(points.iter().map(|Point { series, x, y }| format!("{measure:?},{against:?},{series:?},{x:?},{}\n", short(*y))));
+            csv.extend(
+                points
+                    .iter()
+                    .map(|Point { series, x, y }| format!("{measure:?},{against:?},{series:?},{x:?},{}\n", short(*y))),
+            );
         }
         std::fs::write(path.with_extension("csv"), csv)?;
 
@@ -90,8 +100,12 @@ impl Chart {
 impl Panel {
     /// Grouped bars, each with its value on top.
     fn draw(&self, area: &DrawingArea<SVGBackend, plotters::coord::Shift>) -> Result<()> {
-        let (xs, series) = (distinct(self.points.iter().map(|point| &point.x)), distinct(self.points.iter().map(|point| &point.series)));
-        let top = self.points.iter().map(|point| point.y).fold(1e-9, f64::max) * if series.len() > 1 { 1.35 } else { 1.15 };
+        let (xs, series) = (
+            distinct(self.points.iter().map(|point| &point.x)),
+            distinct(self.points.iter().map(|point| &point.series)),
+        );
+        let top =
+            self.points.iter().map(|point| point.y).fold(1e-9, f64::max) * if series.len() > 1 { 1.35 } else { 1.15 };
         let mut plot = ChartBuilder::on(area)
             .caption(&self.measure, ("sans-serif", 18))
             .margin(12)
@@ -99,10 +113,19 @@ impl Panel {
             .y_label_area_size(52)
             .build_cartesian_2d(0.0..xs.len() as f64, 0.0..top)?;
         let mut mesh = plot.configure_mesh();
-        mesh.disable_x_mesh().x_labels(0).x_desc(&self.against).y_labels(5).y_label_formatter(&|y| short(*y)).light_line_style(WHITE);
+        mesh.disable_x_mesh()
+            .x_labels(0)
+            .x_desc(&self.against)
+            .y_labels(5)
+            .y_label_formatter(&|y| short(*y))
+            .light_line_style(WHITE);
         mesh.bold_line_style(BLACK.mix(0.08)).label_style(("sans-serif", 14)).draw()?;
-        let text = |size, horizontal, vertical| TextStyle::from(("sans-serif", size)).pos(Pos::new(horizontal, vertical));
-        let labels = xs.iter().enumerate().map(|(index, x)| EmptyElement::at((index as f64 + 0.5, 0.0)) + Text::new(x.to_string(), (0, 8), text(13, HPos::Center, VPos::Top)));
+        let text =
+            |size, horizontal, vertical| TextStyle::from(("sans-serif", size)).pos(Pos::new(horizontal, vertical));
+        let labels = xs.iter().enumerate().map(|(index, x)| {
+            EmptyElement::at((index as f64 + 0.5, 0.0))
+                + Text::new(x.to_string(), (0, 8), text(13, HPos::Center, VPos::Top))
+        });
         plot.draw_series(labels)?;
         let width = 0.8 / series.len() as f64;
         for (number, name) in series.iter().enumerate() {
@@ -110,11 +133,14 @@ impl Panel {
             for Point { x, y, .. } in self.points.iter().filter(|point| point.series == **name) {
                 let left = xs.iter().position(|known| *known == x).unwrap_or(0) as f64 + 0.1 + width * number as f64;
                 plot.draw_series([Rectangle::new([(left, 0.0), (left + width * 0.92, *y)], colour)])?;
-                plot.draw_series([EmptyElement::at((left + width * 0.46, *y)) + Text::new(short(*y), (0, -3), text(13, HPos::Center, VPos::Bottom))])?;
+                plot.draw_series([EmptyElement::at((left + width * 0.46, *y))
+                    + Text::new(short(*y), (0, -3), text(13, HPos::Center, VPos::Bottom))])?;
             }
             if series.len() > 1 {
                 let key = EmptyElement::at((xs.len() as f64 * (number as f64 + 0.1) / series.len() as f64, top * 0.95));
-                plot.draw_series([key + Rectangle::new([(0, -6), (12, 6)], colour) + Text::new(name.to_string(), (16, 0), text(14, HPos::Left, VPos::Center))])?;
+                plot.draw_series([key
+                    + Rectangle::new([(0, -6), (12, 6)], colour)
+                    + Text::new(name.to_string(), (16, 0), text(14, HPos::Left, VPos::Center))])?;
             }
         }
         Ok(())

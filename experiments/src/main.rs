@@ -73,5 +73,7 @@ fn main() -> ExitCode {
     if let Some(code) = bench::act_as_tidewell() {
         return code;
     }
-    run(Arguments::parse()).inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    run(Arguments::parse())
+        .inspect_err(|error| eprintln!("error: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

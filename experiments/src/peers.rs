@@ -26,14 +26,23 @@ fn output(command: &mut Command) -> Result<Vec<u8>> {
     let output = command.output()?;
     match output.status.success() {
         true => Ok(output.stdout),
-        false => Err(Error::new(format!("{} failed: {}", command.get_program().display(), String::from_utf8_lossy(&output.stderr)))),
+        false => Err(Error::new(format!(
+            "{} failed: {}",
+            command.get_program().display(),
+            String::from_utf8_lossy(&output.stderr)
+        ))),
     }
 }
 
 /// The median cost of so many `rounds` of a task, and the count that it gave.
 pub fn run(task: &str, rounds: usize, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Result<(Cost, u64)> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let printed = output(Command::new(python(&folder.join(".."))?).arg(folder.join("peers.py")).args([task, &rounds.to_string()]).args(arguments))?;
+    let printed = output(
+        Command::new(python(&folder.join(".."))?)
+            .arg(folder.join("peers.py"))
+            .args([task, &rounds.to_string()])
+            .args(arguments),
+    )?;
     let last_line = printed.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
     let result: serde_json::Value = serde_json::from_slice(last_line)?;
     let figure = |name: &str| result[name].as_f64().unwrap_or(f64::NAN);

@@ -63,7 +63,11 @@ fn varying_bytes(batches: &[ChangeBatch], run: &[Entry], mut depth: usize) -> Op
             longest = longest.max(position.len());
         }
         let differences = differences.map(u128::to_le_bytes);
-        let mut places = (depth..).zip(differences.as_flattened()).filter(|(_, bits)| **bits != 0).map(|(place, _)| place).peekable();
+        let mut places = (depth..)
+            .zip(differences.as_flattened())
+            .filter(|(_, bits)| **bits != 0)
+            .map(|(place, _)| place)
+            .peekable();
         if let Some(mut last) = places.peek().copied() {
             return Some(std::array::from_fn(|_| {
                 last = places.next().unwrap_or(last);

@@ -42,7 +42,9 @@ pub fn properties(rows: &RecordBatch, indexed: &[String]) -> WriterProperties {
         let (encoding, compression) = match array.data_type() {
             kind if is_whole_number(kind) => (Some(Encoding::DELTA_BINARY_PACKED), Compression::UNCOMPRESSED),
             // Every look-up reads positions, and each is mostly the one before.
-            DataType::Binary if field.name() == POSITION => (Some(Encoding::DELTA_BYTE_ARRAY), Compression::UNCOMPRESSED),
+            DataType::Binary if field.name() == POSITION => {
+                (Some(Encoding::DELTA_BYTE_ARRAY), Compression::UNCOMPRESSED)
+            }
             DataType::Dictionary(..) | DataType::Utf8 if repeats_itself(array) => (None, Compression::SNAPPY),
             DataType::Utf8 | DataType::Binary => (Some(Encoding::DELTA_LENGTH_BYTE_ARRAY), zstd),
             DataType::Boolean => (Some(Encoding::PLAIN), Compression::SNAPPY),

@@ -48,7 +48,9 @@ impl Profile {
             let position = batch.position(row);
             stream.rows += 1;
             // A snapshot's rows are in no order, and none of them is ever late for another.
-            if !self.identities.insert(self.hasher.hash_one((table, batch.key(row), position))) || batch.op(row) == Op::Read {
+            if !self.identities.insert(self.hasher.hash_one((table, batch.key(row), position)))
+                || batch.op(row) == Op::Read
+            {
                 continue;
             }
             let time = batch.times.is_valid(row).then(|| batch.times.value(row));
@@ -67,10 +69,14 @@ impl Profile {
 
     fn report(mut self, source: &SourcePlan) -> String {
         self.lateness.sort_unstable();
-        let share = |count: u64, of: u64| format!("{} ({:.2}%)", HumanCount(count), 100.0 * count as f64 / of.max(1) as f64);
+        let share =
+            |count: u64, of: u64| format!("{} ({:.2}%)", HumanCount(count), 100.0 * count as f64 / of.max(1) as f64);
         let (duplicates, distinct) = (self.rows - self.identities.len() as u64, self.lateness.len() as u64);
-        let later_than = |allowance: u64| distinct - self.lateness.partition_point(|behind| *behind <= allowance) as u64;
-        let percentile = |share: f64| self.lateness.get((distinct.saturating_sub(1) as f64 * share).ceil() as usize).copied().unwrap_or(0);
+        let later_than =
+            |allowance: u64| distinct - self.lateness.partition_point(|behind| *behind <= allowance) as u64;
+        let percentile = |share: f64| {
+            self.lateness.get((distinct.saturating_sub(1) as f64 * share).ceil() as usize).copied().unwrap_or(0)
+        };
         let spell = |amount: u64| match self.lacks_times {
             true => format!("{} rows", HumanCount(amount)),
             false => format!("{:?}", Duration::from_millis(amount.div_ceil(1000))),
@@ -82,7 +88,8 @@ impl Profile {
         ];
         let mut advice = "Its rows are taken in the order that they come, so max_lateness does not apply.".to_string();
         if matches!(source.spec.order, Order::Log | Order::Event) {
-            let allowed = if self.lacks_times { source.max_lateness_rows } else { source.max_lateness.as_micros() as u64 };
+            let allowed =
+                if self.lacks_times { source.max_lateness_rows } else { source.max_lateness.as_micros() as u64 };
             rows.extend([
                 ("out of order", share(later_than(0), distinct)),
                 ("90% are behind by at most", spell(percentile(0.9))),
@@ -97,7 +104,9 @@ impl Profile {
                 micros if micros < 1_000_000 => format!("max_lateness = \"{}ms\"", micros.div_ceil(1000)),
                 micros => format!("max_lateness = \"{}s\"", micros / 1_000_000),
             };
-            advice = format!("Recommended: {setting}\nThat leaves at most one row in a thousand late. A late row still counts; it is only marked.");
+            advice = format!(
+                "Recommended: {setting}\nThat leaves at most one row in a thousand late. A late row still counts; it is only marked."
+            );
         }
         let rows: Vec<_> = rows.into_iter().map(|(name, figure)| vec![format!("  {name}"), figure]).collect();
         format!("Source {}\n{}{advice}\n", source.spec.name, terminal::table(&rows))

@@ -22,7 +22,7 @@ fn utf16(text: &str) -> Vec<u8> {
     "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect()
 }
 
-fn parquet(columns: Vec<(&str, ArrayRef)>) -> Vec<u8> {
+pub fn parquet(columns: Vec<(&str, ArrayRef)>) -> Vec<u8> {
     let batch = RecordBatch::try_from_iter(columns).unwrap();
     let mut writer = parquet::arrow::ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
     writer.write(&batch).unwrap();
@@ -291,6 +291,9 @@ fn profile_measures_disorder_and_writes_nothing() {
     let project = Project::of_files("", "format = 'debezium'", "key = ['id']");
     project.write("in/0", jsonl(&[1, 2, 10, 3, 10].map(|second| mssql("c", row(second, "a"), second))));
     let report = project.command("profile", &[]).ok();
-    assert!(["1 (20.00%)", "1 (25.00%)", "7s", "max_lateness = \"10s\""].iter().all(|figure| report.contains(figure)), "{report}");
+    assert!(
+        ["1 (20.00%)", "1 (25.00%)", "7s", "max_lateness = \"10s\""].iter().all(|figure| report.contains(figure)),
+        "{report}"
+    );
     assert!(!project.path("lake").exists());
 }

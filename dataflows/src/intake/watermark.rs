@@ -76,7 +76,7 @@ impl Watermark {
             .extend(samples.iter().filter_map(|sample| sample.time).take(NEIGHBOURS - self.recent_times.len()));
         for Sample { time, message, position } in samples {
             let (clock, lateness) = match time {
-                Some(time) if self.is_outlier(time) && self.may_be_wild => continue,
+                Some(time) if self.may_be_wild && self.is_outlier(time) => continue,
                 Some(time) => (time, self.lateness.as_micros() as i64),
                 None => ((self.messages + message) as i64, self.lateness_rows.try_into().unwrap_or(i64::MAX)),
             };

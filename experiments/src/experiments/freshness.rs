@@ -14,11 +14,18 @@ const UPDATES: u64 = 10_000;
 const ROWS: &str = "rows in the table";
 
 pub fn run(scale: Scale) -> Result<Chart> {
-    let mut chart = Chart::new("Freshness: latency with commit_every = 250ms, and a commit of 10,000 scattered updates");
+    let mut chart =
+        Chart::new("Freshness: latency with commit_every = 250ms, and a commit of 10,000 scattered updates");
     for rate in [1000, 10_000, 100_000] {
         let latencies = latencies(rate, scale.pick(4, if rate < 100_000 { 10 } else { 40 }))?;
         for (name, share) in [("median", 0.5), ("99th percentile", 0.99), ("slowest", 1.0)] {
-            chart.add("Until readable in current (ms)", "changes a second", name, count(rate), percentile(&latencies, share));
+            chart.add(
+                "Until readable in current (ms)",
+                "changes a second",
+                name,
+                count(rate),
+                percentile(&latencies, share),
+            );
         }
     }
     for rows in scale.pick([100_000, 1_000_000], [1_000_000, 10_000_000]) {
@@ -51,9 +58,16 @@ fn latencies(rate: u64, seconds: u64) -> Result<Vec<f64>> {
     let (lake, mut latencies) = (bench.plan()?.lake()?, Vec::new());
     for commit in lake.commits()? {
         let Some(table) = lake.record(commit)?.and_then(|mut record| record.tables.remove("t")) else { continue };
-        let published = table.current.log.and_then(|log| bench.published(log.version)).ok_or_else(|| Error::new("a log entry is missing"))?;
+        let published = table
+            .current
+            .log
+            .and_then(|log| bench.published(log.version))
+            .ok_or_else(|| Error::new("a log entry is missing"))?;
         let readable = published.duration_since(start_time).unwrap_or_default().as_secs_f64();
-        latencies.extend((latencies.len() as u64..table.ledger.applied).map(|number| 1000.0 * (readable - number as f64 / rate as f64)));
+        latencies.extend(
+            (latencies.len() as u64..table.ledger.applied)
+                .map(|number| 1000.0 * (readable - number as f64 / rate as f64)),
+        );
     }
     Ok(latencies)
 }
@@ -86,8 +100,12 @@ fn commit_costs(rows: u64, chart: &mut Chart) -> Result<()> {
     bench.start("run", &["--once"])?.wait()?;
     workload::check(&bench, &log)?;
 
-    let (merge, merge_bytes) = peers::run("delta_merges", 3, &["load", "updates", "delta"].map(|name| bench.path(name)))?;
-    for (name, time, size) in [("Tidewell", percentile(&times, 0.5), percentile(&sizes, 0.5)), ("delta-rs MERGE", merge.seconds * 1000.0, merge_bytes as f64 / 1e6)] {
+    let (merge, merge_bytes) =
+        peers::run("delta_merges", 3, &["load", "updates", "delta"].map(|name| bench.path(name)))?;
+    for (name, time, size) in [
+        ("Tidewell", percentile(&times, 0.5), percentile(&sizes, 0.5)),
+        ("delta-rs MERGE", merge.seconds * 1000.0, merge_bytes as f64 / 1e6),
+    ] {
         chart.add("Median time of a commit (ms)", ROWS, name, count(rows), time);
         chart.add("Added to current by a commit (MB)", ROWS, name, count(rows), size);
     }

@@ -36,7 +36,11 @@ fn loads(log: &[Change]) -> Result<[Way; 2]> {
     full.configure("", "format = 'debezium'", "key = ['id']")?;
     for (hour, changes) in log.chunks(log.len().div_ceil(LOADS)).enumerate() {
         for change in changes {
-            if change.op == 'd' { table.remove(&change.key) } else { table.insert(change.key, *change) };
+            if change.op == 'd' {
+                table.remove(&change.key)
+            } else {
+                table.insert(change.key, *change)
+            };
         }
         let snapshot = table.values().enumerate().map(|(row, change)| {
             let mark = if row + 1 == table.len() { "last" } else { "true" };
@@ -54,7 +58,11 @@ fn loads(log: &[Change]) -> Result<[Way; 2]> {
 pub fn run(scale: Scale) -> Result<Chart> {
     let keys = scale.pick(10_000, 50_000);
     let log = Database::new(keys).run(keys * 8);
-    let mut chart = Chart::new(format!("Ingestion: {} changes to {} keys in a day, four ways", count(log.len() as u64), count(keys)));
+    let mut chart = Chart::new(format!(
+        "Ingestion: {} changes to {} keys in a day, four ways",
+        count(log.len() as u64),
+        count(keys)
+    ));
     let events: Vec<_> = log.iter().filter(|change| change.number % 50 > 0).copied().collect();
     let streams = [streamed("CDC", Format::Debezium, &log, 5.0)?, streamed("app events", Format::Json, &events, 5.0)?];
     let keys_of = |numbers: &[u64]| numbers.iter().map(|number| log[*number as usize].key).collect::<HashSet<_>>();
@@ -67,10 +75,15 @@ pub fn run(scale: Scale) -> Result<Chart> {
         }
         let mut captured = bench.numbers(Part::History)?;
         captured.dedup();
-        let waits = captured.iter().map(|number| every_seconds - (*number as f64 * DAY_SECONDS / log.len() as f64) % every_seconds);
+        let waits = captured
+            .iter()
+            .map(|number| every_seconds - (*number as f64 * DAY_SECONDS / log.len() as f64) % every_seconds);
         let mut add = |measure, value| chart.add(measure, "", "", name, value);
         add("Changes captured (%)", 100.0 * captured.len() as f64 / log.len() as f64);
-        add("Deleted keys that left current (%)", 100.0 * deleted.difference(&keys_of(&current)).count() as f64 / deleted.len() as f64);
+        add(
+            "Deleted keys that left current (%)",
+            100.0 * deleted.difference(&keys_of(&current)).count() as f64 / deleted.len() as f64,
+        );
         add("Mean staleness, from the schedule (s)", waits.sum::<f64>() / captured.len() as f64);
         add("Rows read (thousands)", bench.state()?.tables["t"].ledger.received as f64 / 1e3);
     }

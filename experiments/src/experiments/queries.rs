@@ -12,7 +12,8 @@ use crate::workload::{self, Change, Database, Format, Shape};
 
 pub fn run(scale: Scale) -> Result<Chart> {
     let changes = scale.pick(2_000_000, 40_000_000);
-    let mut chart = Chart::new(format!("Queries on a history of {} changes to {} keys", count(changes), count(changes / 10)));
+    let mut chart =
+        Chart::new(format!("Queries on a history of {} changes to {} keys", count(changes), count(changes / 10)));
     let (bench, shape, log) = (Bench::new()?, Shape::of(Format::ChangeTable), Database::new(changes / 10).run(changes));
     workload::set_up(&bench, &shape, &log, 1)?;
     bench.load(&[])?;
@@ -22,15 +23,20 @@ pub fn run(scale: Scale) -> Result<Chart> {
     let (from, to) = ((changes / 2) | 3, (changes * 3 / 4) | 3);
     let (from_lsn, to_lsn) = (workload::lsn(from, ""), workload::lsn(to, ""));
     let state = bench.state()?;
-    let path = |name: &String| format!("'{}'", bench.path(&format!("lake/{}/{name}", Part::History.folder("t"))).display());
-    let history = format!("read_parquet([{}])", state.tables["t"].history.files.keys().map(path).collect::<Vec<_>>().join(","));
-    let (after_from, by_to) = (format!("_position >= unhex('0000{from_lsn}')"), format!("_position < unhex('0000{to_lsn}ff')"));
+    let path =
+        |name: &String| format!("'{}'", bench.path(&format!("lake/{}/{name}", Part::History.folder("t"))).display());
+    let history =
+        format!("read_parquet([{}])", state.tables["t"].history.files.keys().map(path).collect::<Vec<_>>().join(","));
+    let (after_from, by_to) =
+        (format!("_position >= unhex('0000{from_lsn}')"), format!("_position < unhex('0000{to_lsn}ff')"));
     let within = &log[from as usize - 3..=to as usize];
     let cases = [
         (
             "snapshot --as-of",
             vec!["snapshot", "--as-of", &to_lsn, "--out", "."],
-            format!("SELECT id, n, status, amount, city, note FROM {history} WHERE {by_to} QUALIFY row_number() OVER (PARTITION BY id ORDER BY _position DESC) = 1 AND _op != 'delete'"),
+            format!(
+                "SELECT id, n, status, amount, city, note FROM {history} WHERE {by_to} QUALIFY row_number() OVER (PARTITION BY id ORDER BY _position DESC) = 1 AND _op != 'delete'"
+            ),
             workload::current(&log[..=to as usize]).len(),
         ),
         (
@@ -53,8 +59,15 @@ pub fn run(scale: Scale) -> Result<Chart> {
     for (name, arguments, query, rows) in cases {
         chart.add("Seconds", "", "Tidewell", name, median(&arguments)?);
         peers::checked("duckdb_sql", 1, &[counting("t.parquet")], rows)?;
-        let statements = [format!("COPY ({query}) TO '{}'", bench.path("peer.parquet").display()), counting("peer.parquet")];
-        chart.add("Seconds", "", "DuckDB", name, peers::checked("duckdb_sql", scale.pick(3, 1), &statements, rows)?.seconds);
+        let statements =
+            [format!("COPY ({query}) TO '{}'", bench.path("peer.parquet").display()), counting("peer.parquet")];
+        chart.add(
+            "Seconds",
+            "",
+            "DuckDB",
+            name,
+            peers::checked("duckdb_sql", scale.pick(3, 1), &statements, rows)?.seconds,
+        );
     }
     chart.add("Seconds", "", "Tidewell", "explain", median(&["explain", "t", "7"])?);
     let statements = [format!("SELECT id, * FROM {history} WHERE id = 7 ORDER BY _position")];

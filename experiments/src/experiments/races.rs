@@ -18,8 +18,12 @@ fn duckdb(bench: &Bench, shape: &Shape, is_parquet: bool, typed: bool, log: &[Ch
     let source = "STRUCT(\"table\" VARCHAR, commit_lsn VARCHAR, change_lsn VARCHAR, ts_ms BIGINT)";
     let envelope = format!("STRUCT(before {row}, after {row}, source {source}, op VARCHAR)");
     let json = match (typed, shape.format) {
-        (_, Format::DebeziumWithSchema) => format!("(SELECT unnest(payload) FROM read_ndjson('{files}', columns={{payload: '{envelope}'}}))"),
-        (true, _) => format!("read_ndjson('{files}', columns={{before: '{row}', after: '{row}', source: '{source}', op: 'VARCHAR'}})"),
+        (_, Format::DebeziumWithSchema) => {
+            format!("(SELECT unnest(payload) FROM read_ndjson('{files}', columns={{payload: '{envelope}'}}))")
+        }
+        (true, _) => format!(
+            "read_ndjson('{files}', columns={{before: '{row}', after: '{row}', source: '{source}', op: 'VARCHAR'}})"
+        ),
         _ => format!("read_ndjson('{files}', map_inference_threshold=-1, field_appearance_threshold=0)"),
     };
     let changes = match shape.format {
@@ -30,15 +34,20 @@ fn duckdb(bench: &Bench, shape: &Shape, is_parquet: bool, typed: bool, log: &[Ch
             "SELECT COLUMNS('^[a-z]'), 'dc?u'[\"__$operation\"] AS op, \"__$start_lsn\" || \"__$seqval\" AS position \
              FROM read_csv('{files}', types={{'__$start_lsn': 'VARCHAR', '__$seqval': 'VARCHAR'}})"
         ),
-        _ => format!("SELECT unnest(coalesce(after, before)), op, source.table AS t, source.ts_ms, source.commit_lsn || source.change_lsn AS position FROM {json}"),
+        _ => format!(
+            "SELECT unnest(coalesce(after, before)), op, source.table AS t, source.ts_ms, source.commit_lsn || source.change_lsn AS position FROM {json}"
+        ),
     };
-    let (options, written) = if shape.tables > 1 { ("(FORMAT parquet, PARTITION_BY t)", "/*/*") } else { ("(FORMAT parquet)", "") };
+    let (options, written) =
+        if shape.tables > 1 { ("(FORMAT parquet, PARTITION_BY t)", "/*/*") } else { ("(FORMAT parquet)", "") };
     bench.remove("peer");
     fs::create_dir(&out)?;
     let statements = [
         format!("CREATE TABLE history AS SELECT DISTINCT * FROM ({changes}) ORDER BY position"),
         format!("COPY history TO '{out}/history' {options}"),
-        format!("COPY (FROM history WHERE op != 'd' AND rowid IN (SELECT max(rowid) FROM history GROUP BY id)) TO '{out}/current' {options}"),
+        format!(
+            "COPY (FROM history WHERE op != 'd' AND rowid IN (SELECT max(rowid) FROM history GROUP BY id)) TO '{out}/current' {options}"
+        ),
         format!("SELECT count(*) FROM read_parquet('{out}/current{written}')"),
     ];
     peers::checked("duckdb_sql", 1, &statements, workload::current(log).len())
@@ -59,7 +68,8 @@ pub fn peers(scale: Scale) -> Result<Chart> {
         fs::create_dir(bench.path("peer"))?;
         peers::checked(task, 1, &[bench.path("in/*"), bench.path("peer")], workload::current(&log).len())
     };
-    let mut chart = Chart::new(format!("Peers: {} disordered Debezium changes to history and current state", count(changes)));
+    let mut chart =
+        Chart::new(format!("Peers: {} disordered Debezium changes to history and current state", count(changes)));
     for (name, cost) in [
         ("Tidewell", ours(&bench, &log)?),
         ("DuckDB", duckdb(&bench, &shape, false, true, &log)?),
@@ -77,7 +87,8 @@ pub fn shapes(scale: Scale) -> Result<Chart> {
     const FORMATS: &str = "format";
     const SHAPES: &str = "shape of Debezium input, or of JSON events if sparse";
     let (changes, plain) = (scale.pick(100_000, 1_000_000), Shape::default);
-    let mut chart = Chart::new(format!("Shapes: the whole job on {} changes, or fewer where rows are large", count(changes)));
+    let mut chart =
+        Chart::new(format!("Shapes: the whole job on {} changes, or fewer where rows are large", count(changes)));
     for (group, name, shape, changes, files) in [
         (FORMATS, "Debezium", plain(), changes, 4),
         (FORMATS, "schema block", Shape::of(Format::DebeziumWithSchema), changes, 4),
@@ -102,7 +113,12 @@ pub fn shapes(scale: Scale) -> Result<Chart> {
         }
         workload::set_up(&bench, &shape, &arrivals, files)?;
         if name == "Parquet" {
-            let copy = |file| format!("COPY (FROM read_csv('{0}', types={{amount: 'DECIMAL(12,2)'}})) TO '{0}' (FORMAT parquet)", bench.path(&format!("in/{file}")).display());
+            let copy = |file| {
+                format!(
+                    "COPY (FROM read_csv('{0}', types={{amount: 'DECIMAL(12,2)'}})) TO '{0}' (FORMAT parquet)",
+                    bench.path(&format!("in/{file}")).display()
+                )
+            };
             peers::run("duckdb_sql", 1, &(0..files).map(copy).collect::<Vec<_>>())?;
             bench.configure("", "format = 'parquet'", &shape.table_config())?;
         }

@@ -44,15 +44,24 @@ impl Case {
 
 fn two_processes(bench: &Bench) -> Result<Cost> {
     let ports = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
-    let cluster = ports.map(|port| port.local_addr().map(|address| address.to_string())).into_iter().collect::<Result<Vec<_>, _>>()?.join(",");
-    let start = |process| bench.start("run", &["--once", "--workers", "1", "--cluster", &cluster, "--process", process]);
+    let cluster = ports
+        .map(|port| port.local_addr().map(|address| address.to_string()))
+        .into_iter()
+        .collect::<Result<Vec<_>, _>>()?
+        .join(",");
+    let start =
+        |process| bench.start("run", &["--once", "--workers", "1", "--cluster", &cluster, "--process", process]);
     let (first, second) = (start("0")?, start("1")?);
     first.wait().and_then(|cost| second.wait().map(|_| cost))
 }
 
 pub fn run(scale: Scale) -> Result<Chart> {
     let (changes, plain) = (scale.pick(300_000, 2_000_000), Shape::default());
-    let mut chart = Chart::new(format!("Scaling: {} Debezium changes to {} keys, unless varied", count(changes), count(changes / 8)));
+    let mut chart = Chart::new(format!(
+        "Scaling: {} Debezium changes to {} keys, unless varied",
+        count(changes),
+        count(changes / 8)
+    ));
     let usual = |bench: &Bench| bench.load(&[]);
     let case = Case::new(Database::new(changes / 8), changes, &plain)?;
     let pinned = case.measure(|bench| bench.start_on(Some(0), "run", &["--once", "--workers", "1"])?.wait())?;
@@ -66,7 +75,13 @@ pub fn run(scale: Scale) -> Result<Chart> {
     for skew in [0.0, 0.5, 0.9] {
         let mut database = Database::new(changes / 8);
         database.skew = skew;
-        chart.add(RATE, "share of changes to one key", "", format!("{}%", skew * 100.0), Case::new(database, changes, &plain)?.measure(usual)?.0);
+        chart.add(
+            RATE,
+            "share of changes to one key",
+            "",
+            format!("{}%", skew * 100.0),
+            Case::new(database, changes, &plain)?.measure(usual)?.0,
+        );
     }
     for keys in [1000, changes / 8, changes * 4] {
         let (rate, memory) = Case::new(Database::new(keys), changes, &plain)?.measure(usual)?;
@@ -79,7 +94,11 @@ pub fn run(scale: Scale) -> Result<Chart> {
         chart.add(MEMORY, "changes to 100k keys", "", count(changes), memory);
     }
     for columns in [6, 46, 306] {
-        let case = Case::new(Database::new(changes / 8), changes * 6 / columns, &Shape { extra_columns: columns - 6, ..Shape::default() })?;
+        let case = Case::new(
+            Database::new(changes / 8),
+            changes * 6 / columns,
+            &Shape { extra_columns: columns - 6, ..Shape::default() },
+        )?;
         chart.add("Million values a second", "columns", "", columns, case.measure(usual)?.0 * columns as f64);
     }
     Ok(chart)

@@ -16,7 +16,8 @@ const COMMIT_ROWS: u64 = 100;
 pub fn commits(scale: Scale) -> Result<Chart> {
     const SO_FAR: &str = "commits so far";
     let (keys, commits_each) = scale.pick((200_000, 200), (1_000_000, 2000));
-    let mut chart = Chart::new(format!("Upkeep: commits of {COMMIT_ROWS} changes to {} rows, with retention = 2s", count(keys)));
+    let mut chart =
+        Chart::new(format!("Upkeep: commits of {COMMIT_ROWS} changes to {} rows, with retention = 2s", count(keys)));
     let (bench, shape, mut database) = (Bench::new()?, Shape::default(), Database::new(keys));
     let mut log = database.fill();
     workload::set_up(&bench, &shape, &log, 1)?;
@@ -48,7 +49,13 @@ pub fn commits(scale: Scale) -> Result<Chart> {
     bench.start("snapshot", &["--out", "fresh"])?.wait()?;
     let rows = bench.state()?.tables["t"].current.iter().map(|file| file.live_rows() as usize).sum();
     for (name, path) in [("current", "lake/t/current"), ("one fresh Parquet file", "fresh/t.parquet")] {
-        chart.add("Scan by Polars at the end (ms)", "", "", name, peers::checked("polars_scan", 9, &[bench.path(path)], rows)?.seconds * 1000.0);
+        chart.add(
+            "Scan by Polars at the end (ms)",
+            "",
+            "",
+            name,
+            peers::checked("polars_scan", 9, &[bench.path(path)], rows)?.seconds * 1000.0,
+        );
     }
     bench.configure("", IN_ORDER, &shape.table_config())?;
     bench.start("run", &["--once"])?.wait()?;
@@ -66,7 +73,11 @@ pub fn restart(scale: Scale) -> Result<Chart> {
         let mut log = database.fill();
         workload::set_up(&bench, &shape, &log, 1)?;
         bench.load(&[])?;
-        bench.configure("commit_every = '100ms'", &format!("{}\nmax_lateness = 0", shape.source_config()), &shape.table_config())?;
+        bench.configure(
+            "commit_every = '100ms'",
+            &format!("{}\nmax_lateness = 0", shape.source_config()),
+            &shape.table_config(),
+        )?;
         let first_version = bench.state()?.tables["t"].current.version().unwrap_or(0) + 1;
         bench.append("in/updates", shape.header().as_bytes())?;
         let (started, mut running, mut restart) = (Instant::now(), bench.start("run", &[])?, None);

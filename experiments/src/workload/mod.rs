@@ -39,7 +39,13 @@ impl Database {
 
     fn change(&mut self, key: u64) -> Change {
         let was_live = self.is_live[key as usize];
-        let op = if !was_live { 'c' } else if self.rng.f64() < self.deletes { 'd' } else { 'u' };
+        let op = if !was_live {
+            'c'
+        } else if self.rng.f64() < self.deletes {
+            'd'
+        } else {
+            'u'
+        };
         self.is_live[key as usize] = op != 'd';
         self.next_number += 1;
         Change { number: self.next_number - 1, key, op }
@@ -61,7 +67,10 @@ impl Database {
 }
 
 /// `log` in order of arrival. `delays` gives, in places, how late each copy of a change is.
-pub fn deliver<I: IntoIterator<Item = u64>>(log: &[Change], mut delays: impl FnMut(&mut Rng, &Change) -> I) -> Vec<Change> {
+pub fn deliver<I: IntoIterator<Item = u64>>(
+    log: &[Change],
+    mut delays: impl FnMut(&mut Rng, &Change) -> I,
+) -> Vec<Change> {
     let rng = &mut Rng::with_seed(2);
     let mut arrivals = Vec::new();
     for change in log {
@@ -73,7 +82,11 @@ pub fn deliver<I: IntoIterator<Item = u64>>(log: &[Change], mut delays: impl FnM
 
 /// A usual network: one change in five is up to 20,000 places late, and one in twenty comes twice.
 pub fn deliver_as_usual(log: &[Change]) -> Vec<Change> {
-    deliver(log, |rng, _| [Some(if rng.u8(..5) == 0 { rng.u64(..20_000) } else { 0 }), (rng.u8(..20) == 0).then(|| rng.u64(..20_000))].into_iter().flatten())
+    deliver(log, |rng, _| {
+        [Some(if rng.u8(..5) == 0 { rng.u64(..20_000) } else { 0 }), (rng.u8(..20) == 0).then(|| rng.u64(..20_000))]
+            .into_iter()
+            .flatten()
+    })
 }
 
 /// Writes `changes` as so many `files`, parted by key as a topic is, and configures a pipeline for them.
@@ -81,8 +94,13 @@ pub fn set_up(bench: &Bench, shape: &Shape, changes: &[Change], files: u64) -> R
     let mut parts = vec![Vec::new(); files as usize];
     changes.iter().for_each(|change| parts[(change.key % files) as usize].push(*change));
     for (number, part) in parts.iter().enumerate() {
-        let file = BufWriter::new(File::create(bench.path(&format!("in/{number}{}", if shape.gzip { ".gz" } else { "" })))?);
-        let mut file: Box<dyn Write> = if shape.gzip { Box::new(flate2::write::GzEncoder::new(file, flate2::Compression::fast())) } else { Box::new(file) };
+        let file =
+            BufWriter::new(File::create(bench.path(&format!("in/{number}{}", if shape.gzip { ".gz" } else { "" })))?);
+        let mut file: Box<dyn Write> = if shape.gzip {
+            Box::new(flate2::write::GzEncoder::new(file, flate2::Compression::fast()))
+        } else {
+            Box::new(file)
+        };
         file.write_all(shape.header().as_bytes())?;
         part.chunks((1 << 22) / (shape.note_bytes + 1024)).try_for_each(|some| file.write_all(&shape.lines(some)))?;
     }
@@ -93,9 +111,13 @@ pub fn set_up(bench: &Bench, shape: &Shape, changes: &[Change], files: u64) -> R
 pub fn current(changes: &[Change]) -> Vec<u64> {
     let mut newest = HashMap::new();
     for change in changes {
-        newest.entry(change.key).and_modify(|known: &mut Change| *known = if change.number > known.number { *change } else { *known }).or_insert(*change);
+        newest
+            .entry(change.key)
+            .and_modify(|known: &mut Change| *known = if change.number > known.number { *change } else { *known })
+            .or_insert(*change);
     }
-    let mut numbers: Vec<_> = newest.into_values().filter(|change| change.op != 'd').map(|change| change.number).collect();
+    let mut numbers: Vec<_> =
+        newest.into_values().filter(|change| change.op != 'd').map(|change| change.number).collect();
     numbers.sort_unstable();
     numbers
 }

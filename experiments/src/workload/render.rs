@@ -36,7 +36,16 @@ pub struct Shape {
 
 impl Default for Shape {
     fn default() -> Self {
-        Self { format: Format::Debezium, gzip: false, changes_per_second: 20_000, extra_columns: 0, is_sparse: false, has_text_key: false, note_bytes: 24, tables: 1 }
+        Self {
+            format: Format::Debezium,
+            gzip: false,
+            changes_per_second: 20_000,
+            extra_columns: 0,
+            is_sparse: false,
+            has_text_key: false,
+            note_bytes: 24,
+            tables: 1,
+        }
     }
 }
 
@@ -67,7 +76,8 @@ impl Shape {
     }
 
     pub fn header(&self) -> String {
-        let columns = COLUMNS.join(",") + &(0..self.extra_columns).map(|column| format!(",c{column}")).collect::<String>();
+        let columns =
+            COLUMNS.join(",") + &(0..self.extra_columns).map(|column| format!(",c{column}")).collect::<String>();
         match self.format {
             Format::ChangeTable => format!("__$start_lsn,__$seqval,__$operation,__$update_mask,{columns}\n"),
             Format::Csv => format!("at,op,{columns}\n"),
@@ -80,15 +90,23 @@ impl Shape {
         let rng = &mut fastrand::Rng::with_seed(change.number);
         let is_csv = matches!(self.format, Format::ChangeTable | Format::Csv);
         let quote = if is_csv { "" } else { "\"" };
-        let name = |text: &mut String, name: &dyn std::fmt::Display| if is_csv { write!(text, ",") } else { write!(text, ",\"{name}\":") };
+        let name = |text: &mut String, name: &dyn std::fmt::Display| {
+            if is_csv { write!(text, ",") } else { write!(text, ",\"{name}\":") }
+        };
         text.push_str(if is_csv { "" } else { "\"id\":" });
         match self.has_text_key {
-            true => write!(text, "{quote}tenant-{:03}/{:0>100}{quote}", change.key % 200, change.key.wrapping_mul(0x9E37_79B9_7F4A_7C15))?,
+            true => write!(
+                text,
+                "{quote}tenant-{:03}/{:0>100}{quote}",
+                change.key % 200,
+                change.key.wrapping_mul(0x9E37_79B9_7F4A_7C15)
+            )?,
             false => write!(text, "{}", change.key)?,
         }
         name(text, &"n").and_then(|()| write!(text, "{}", change.number))?;
         name(text, &"status").and_then(|()| write!(text, "{quote}{}{quote}", STATUSES[rng.usize(..STATUSES.len())]))?;
-        name(text, &"amount").and_then(|()| write!(text, "{quote}{}.{:02}{quote}", rng.u32(..100_000), rng.u32(..100)))?;
+        name(text, &"amount")
+            .and_then(|()| write!(text, "{quote}{}.{:02}{quote}", rng.u32(..100_000), rng.u32(..100)))?;
         name(text, &"city").and_then(|()| write!(text, "{quote}{}{quote}", CITIES[rng.usize(..CITIES.len())]))?;
         name(text, &"note")?;
         if rng.u8(..3) == 0 {
@@ -99,7 +117,11 @@ impl Shape {
         for column in 0..self.extra_columns {
             if !self.is_sparse || rng.u8(..20) == 0 {
                 name(text, &format_args!("c{column}"))?;
-                if column % 2 == 0 { write!(text, "{}", rng.u32(..10_000)) } else { write!(text, "{quote}v{}{quote}", rng.u32(..50)) }?;
+                if column % 2 == 0 {
+                    write!(text, "{}", rng.u32(..10_000))
+                } else {
+                    write!(text, "{quote}v{}{quote}", rng.u32(..50))
+                }?;
             }
         }
         Ok(())
@@ -108,7 +130,9 @@ impl Shape {
     fn line(&self, change: &Change, schema: &str, text: &mut String) -> std::fmt::Result {
         let (op, millis, mut row) = (change.op, self.millis(change), String::new());
         self.row(change, &mut row)?;
-        let at = || chrono::DateTime::from_timestamp_millis(millis as i64).unwrap_or_default().format("%Y-%m-%dT%H:%M:%S%.3fZ");
+        let at = || {
+            chrono::DateTime::from_timestamp_millis(millis as i64).unwrap_or_default().format("%Y-%m-%dT%H:%M:%S%.3fZ")
+        };
         // Four changes make a transaction.
         match self.format {
             Format::Json => writeln!(text, "{{\"at\":\"{}\",\"op\":\"{op}\",{row}}}", at()),
@@ -136,9 +160,25 @@ impl Shape {
     pub fn lines(&self, changes: &[Change]) -> Vec<u8> {
         let field = |name: &str| json!({"type": if ["id", "n"].contains(&name) { "int64" } else { "string" }, "optional": true, "field": name});
         let part = |name: &str, fields: &[&str]| json!({"type": "struct", "fields": fields.iter().map(|name| field(name)).collect::<Vec<_>>(), "optional": true, "field": name});
-        let source = ["version", "connector", "name", "ts_ms", "snapshot", "db", "sequence", "schema", "table", "change_lsn", "commit_lsn"];
+        let source = [
+            "version",
+            "connector",
+            "name",
+            "ts_ms",
+            "snapshot",
+            "db",
+            "sequence",
+            "schema",
+            "table",
+            "change_lsn",
+            "commit_lsn",
+        ];
         let block = json!({"type": "struct", "fields": [part("before", &COLUMNS), part("after", &COLUMNS), part("source", &source), field("op")]});
-        let schema = if self.format == Format::DebeziumWithSchema { format!("{{\"schema\":{block},\"payload\":") } else { String::new() };
+        let schema = if self.format == Format::DebeziumWithSchema {
+            format!("{{\"schema\":{block},\"payload\":")
+        } else {
+            String::new()
+        };
         let mut text = String::new();
         changes.iter().try_for_each(|change| self.line(change, &schema, &mut text)).expect("a String takes any write");
         text.into_bytes()
