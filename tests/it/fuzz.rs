@@ -82,7 +82,11 @@ fn fuzz(format: &str, table: &str, sample: impl AsRef<[u8]>) {
     assert!(rows_in(sample.as_ref()) > 0, "the sample itself must be readable");
     let first = time.map_or(0, |_| fastrand::u64(..u64::MAX / 2));
     let seeds = (first..).take_while(|seed| time.map_or(*seed < 400, |time| started.elapsed() < time));
-    let tried = seeds.map(Seed).map(|seed| rows_in(&mangle(&mut Rng::with_seed(seed.0), sample.as_ref()))).count();
+    let mut tried = 0;
+    for seed in seeds.map(Seed) {
+        rows_in(&mangle(&mut Rng::with_seed(seed.0), sample.as_ref()));
+        tried += 1;
+    }
     println!("{format}: {tried} inputs");
 }
 
