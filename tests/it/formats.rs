@@ -50,6 +50,26 @@ fn csv_gives_the_same_rows_however_it_was_saved() {
 }
 
 #[test]
+fn undeclared_columns_get_the_same_types_however_they_were_saved() {
+    for saved in [
+        "id,day,at,price,address\n1,2026-03-02,2026-03-14 09:00:00,1250.50,10.100.200.300\n2,2026-03-14,2026-03-02 21:30:00,-4.25,\"100,200\"\n",
+        "id,day,at,price,address\n1.0,3/2/2026,3/14/2026 9:00 AM,\"1,250.50\",10.100.200.300\n2.0,3/14/2026,3/2/2026 9:30 PM,(4.25),\"100,200\"\n",
+        "id;day;at;price;address\n1;02.03.2026;14.03.2026 09:00;1.250,50;10.100.200.300\n2;14-Mar-2026;02.03.2026 21:30;−4,25;100,200\n",
+    ] {
+        let rows = run("format = 'csv'\norder = 'arrival'", "key = ['id']", saved)
+            .lines("t/current", &["id", "day", "at", "price", "address"]);
+        assert_eq!(
+            rows,
+            [
+                "1|2026-03-02|2026-03-14T09:00:00|1250.50|10.100.200.300",
+                "2|2026-03-14|2026-03-02T21:30:00|-4.25|100,200"
+            ],
+            "{saved}"
+        );
+    }
+}
+
+#[test]
 fn text_in_another_encoding_is_named_or_refused() {
     let project =
         run("format = 'csv'\norder = 'arrival'\nencoding = 'windows-1252'", "key = ['id']", b"id,v\n1,caf\xE9\n");

@@ -97,7 +97,9 @@ impl MetaColumns {
         };
         let number_in = |index| match *value(index) {
             Value::Int(number) => Some(number),
-            Value::Field(text) | Value::Text(text) => parse_integer(text),
+            Value::Field(text) | Value::Text(text) => {
+                parse_integer(text).or_else(|| parse_integer(text.strip_suffix(".0")?))
+            }
             _ => None,
         };
         let command_id = self.command_id.filter(|index| *value(*index) != Value::Null).map_or(Ok(0), |index| {

@@ -6,7 +6,7 @@ use arrow::array::ArrayRef;
 use tidewell_model::{COLUMNS_MAX, Column, ColumnType, Context, Error, Origin, Result, nanos_column, same_name};
 
 use super::column::ColumnBuilder;
-use super::infer::infer;
+use super::infer::{infer, infer_spelled};
 use super::reading::{Pass, Reading};
 use super::{Cell, Description, NameId, Names, Syntax, Value, Wire};
 use crate::catalog::column_name;
@@ -252,15 +252,17 @@ impl Columns {
         if builder.kind == ColumnType::String && !matches!(value, Value::Number(_)) {
             return builder.push(row, value, pass);
         }
-        let seen = match (value, pass.syntax) {
-            (Value::Field(text), Syntax::Csv { semicolons }) if !*is_identity && text.contains(',') => {
-                let stated = self.spelling.decimal_mark.map_or(semicolons, |mark| mark == DecimalMark::Comma);
-                match infer(&Value::Field(&text.replacen(',', ".", 1))) {
-                    number @ (ColumnType::Decimal(..) | ColumnType::Float64) if stated => number,
-                    _ => ColumnType::String,
-                }
+        let seen = match (infer(value), *value, pass.syntax) {
+            // A library that has no integers writes the key 3 as `3.0`.
+            (ColumnType::Float64 | ColumnType::Decimal(_, 1..), Value::Number(text) | Value::Field(text), _)
+                if *is_identity && text.trim_end_matches('0').ends_with('.') =>
+            {
+                ColumnType::Int53
             }
-            _ => infer(value),
+            (ColumnType::String, Value::Field(text), Syntax::Csv { semicolons }) if !*is_identity => {
+                infer_spelled(text, self.spelling.decimal_mark.map_or(semicolons, |mark| mark == DecimalMark::Comma))
+            }
+            (plain, ..) => plain,
         };
         if seen != builder.kind {
             let inexact = matches!(seen, ColumnType::Float64 | ColumnType::Decimal(_, 1..));

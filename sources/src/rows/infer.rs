@@ -2,7 +2,8 @@
 
 use tidewell_model::ColumnType;
 
-use super::{Value, time};
+use super::{Value, number, time};
+use crate::{DateOrder, DecimalMark};
 
 #[inline]
 pub(super) fn infer(value: &Value) -> ColumnType {
@@ -22,6 +23,41 @@ fn field(text: &str) -> ColumnType {
         _ if time::iso_date(text).is_some_and(|(_, rest)| rest.is_empty()) => ColumnType::Date,
         [b'0'..=b'9', ..] | [b'-', b'0'..=b'9', ..] => number(text, true),
         _ if text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false") => ColumnType::Bool,
+        _ => ColumnType::String,
+    }
+}
+
+/// The type of a CSV field that is not spelled plainly: a time, a date in words or in a local order, or a number as a
+/// spreadsheet shows it. Whole numbers in groups stay text, since lists, addresses and phone numbers look the same.
+pub(super) fn infer_spelled(text: &str, has_decimal_commas: bool) -> ColumnType {
+    if !text.bytes().any(|byte| byte.is_ascii_digit()) || text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return ColumnType::String;
+    }
+    let instant = [DateOrder::DayFirst, DateOrder::MonthFirst]
+        .into_iter()
+        .find_map(|order| time::parse_instant(text, &mut Some(order)));
+    // A type can't hold an offset, or digits beyond microseconds.
+    let clock = text
+        .split_once(':')
+        .map(|(_, rest)| rest.trim_start_matches(|c: char| c.is_ascii_digit() || ":. ".contains(c)));
+    match (instant, clock.map(str::to_ascii_uppercase).as_deref()) {
+        (Some((micros, 0)), None)
+            if micros % time::DAY_MICROS == 0 && text.contains(['/', '.', ' ', '-']) && !text.contains('+') =>
+        {
+            return ColumnType::Date;
+        }
+        (Some((_, 0)), Some("" | "AM" | "PM")) => return ColumnType::Timestamp,
+        (Some((_, 0)), Some("Z")) => return ColumnType::TimestampTz,
+        _ => {}
+    }
+    let (point, mark) =
+        if has_decimal_commas && text.contains(',') { (',', DecimalMark::Comma) } else { ('.', DecimalMark::Point) };
+    let is_grouped_or_signed = text.contains([',', '(', '−', '\u{a0}', '\u{202f}']);
+    match number::without_grouping(text, mark)
+        .filter(|_| text.contains(point) && is_grouped_or_signed && !text.starts_with('+'))
+        .map(|plain| field(&plain))
+    {
+        Some(number @ (ColumnType::Decimal(_, 1..) | ColumnType::Float64)) => number,
         _ => ColumnType::String,
     }
 }
@@ -66,7 +102,8 @@ fn survives_a_float(text: &str) -> bool {
         let mantissa = text.split(['e', 'E']).next().unwrap_or(text);
         mantissa.replace(['-', '.'], "").trim_matches('0').to_string()
     }
-    text.parse::<f64>().is_ok_and(|float| significant(&format!("{float:e}")) == significant(text))
+    text.parse::<f64>()
+        .is_ok_and(|float| text.ends_with("Infinity") || significant(&format!("{float:e}")) == significant(text))
 }
 
 #[cfg(test)]
