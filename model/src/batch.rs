@@ -143,9 +143,12 @@ impl ChangeBatch {
         low
     }
 
-    /// The memory that these rows take.
+    /// The memory that these rows take, or may once their omitted values are filled in.
     pub fn bytes(&self) -> usize {
-        self.arrays().iter().map(|array| array.to_data().get_slice_memory_size().unwrap_or(0)).sum()
+        // A source omits only values that are large.
+        const OMITTED_BYTES: usize = 8 << 10;
+        let omitting = self.omitted.as_ref().map_or(0, |names| names.len() - names.null_count());
+        self.arrays().iter().map(array_bytes).sum::<usize>() + omitting * OMITTED_BYTES
     }
 
     fn arrays(&self) -> Vec<ArrayRef> {
@@ -297,4 +300,15 @@ fn event_ops<'a>(
         }
     }
     Ok(ops.into())
+}
+
+/// The memory that an array's rows take, without any more of a buffer that it is a slice of.
+pub fn array_bytes(array: &ArrayRef) -> usize {
+    let variable = |offsets: &[i32]| size_of_val(offsets) + (offsets[offsets.len() - 1] - offsets[0]) as usize;
+    match array.data_type() {
+        kind if let Some(width) = kind.primitive_width() => width * array.len(),
+        DataType::Utf8 => variable(array.as_string::<i32>().value_offsets()),
+        DataType::Binary => variable(array.as_binary::<i32>().value_offsets()),
+        _ => array.to_data().get_slice_memory_size().unwrap_or(0),
+    }
 }

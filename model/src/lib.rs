@@ -15,7 +15,7 @@ mod schema;
 mod sort;
 mod types;
 
-pub use batch::{ChangeBatch, Op, RowRef};
+pub use batch::{ChangeBatch, Op, RowRef, array_bytes};
 pub use canonical::digests;
 pub use cast::cast;
 pub use compare::Comparer;

@@ -86,8 +86,7 @@ fn is_sorted(array: &ArrayRef) -> bool {
 /// unused file can no longer be committed.
 pub(crate) fn encode(batch: &RecordBatch, indexed: &[String], commit: u64) -> Result<(DataFile, Bytes)> {
     let options = ArrowWriterOptions::new().with_properties(properties(batch, indexed)).with_skip_arrow_metadata(true);
-    let memory_bytes: usize =
-        batch.columns().iter().map(|array| array.to_data().get_slice_memory_size().unwrap_or(0)).sum();
+    let memory_bytes: usize = batch.columns().iter().map(tidewell_model::array_bytes).sum();
     let mut bytes = Vec::with_capacity(memory_bytes / 3);
     let mut writer = ArrowWriter::try_new_with_options(&mut bytes, batch.schema(), options)?;
     writer.write(batch)?;

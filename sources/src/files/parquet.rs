@@ -167,7 +167,7 @@ struct Batch {
 }
 
 fn batch_bytes(batch: &RecordBatch) -> usize {
-    batch.columns().iter().map(|array| array.to_data().get_slice_memory_size().unwrap_or(0)).sum()
+    batch.columns().iter().map(tidewell_model::array_bytes).sum()
 }
 
 fn column_names(batch: &RecordBatch) -> Vec<&String> {

@@ -11,6 +11,7 @@ mod layout;
 mod messages;
 mod stencil;
 mod text;
+mod words;
 
 use tidewell_model::Result;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::json::{find, first_below, first_equal};
+use crate::format::words::{equal_bits, find, first_below, first_equal};
 use crate::rows::{Cell, NameId, Value};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -173,15 +173,6 @@ impl<'a, 'd> Records<'a, 'd> {
             line = rest.as_str();
         }
     }
-}
-
-/// A bit for each byte of `word` that is `byte`.
-#[inline(always)]
-fn equal_bits(word: u64, byte: u8) -> u64 {
-    const LOW_BITS: u64 = 0x7F7F_7F7F_7F7F_7F7F;
-    let difference = word ^ u64::from_le_bytes([byte; 8]);
-    let zeros = !(((difference & LOW_BITS) + LOW_BITS) | difference | LOW_BITS);
-    zeros.wrapping_mul(0x0002_0408_1020_4081) >> 56
 }
 
 /// The quote that ends the field whose inside starts at `at`.

@@ -1,25 +1,24 @@
 //! One worker's share of every table, and what each stage of the graph does with it in an epoch.
 
+mod table;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use roaring::RoaringTreemap;
-use serde::{Deserialize, Serialize};
-use tidewell_model::position::without_rank;
 use tidewell_model::record::LakeState;
-use tidewell_model::{ChangeBatch, Error, Key, Op, Position, Reject, Result, Schema};
+use tidewell_model::{ChangeBatch, Error, Op, Position, Reject, Result};
 use tidewell_operators::state::{RowId, State, TableKey, Update, Version};
-use tidewell_operators::{Bounds, Candidates, Epoch, Reorder, Retries, Winners, dedup, earlier_versions, fill};
-use tidewell_sinks::{HistoryIndex, Lake, Staged, TableFiles, Writer};
-use tidewell_sources::Order;
+use tidewell_operators::{Bounds, Candidates, Epoch, Winners, fill};
+use tidewell_sinks::{HistoryIndex, Lake, Staged, Writer};
 
+use self::table::{Lineage, Table};
 use crate::Plan;
 use crate::cut::{Cut, Mark};
 use crate::derived::CurrentChange;
-use crate::parcel::{Contents, Parcel, Rows, Seat};
+use crate::parcel::{Contents, Parcel, Seat};
 use crate::run::Limits;
 
 pub(crate) struct Shard {
@@ -35,25 +34,11 @@ pub(crate) struct Shard {
     pub state: Option<State<RowId>>,
     next_row_id: RowId,
     rejects: Vec<Reject>,
+    /// How many there have been in this run.
+    rejected: usize,
     forced: BTreeMap<String, Position>,
     /// The tables that a program builds on.
     pub watched: BTreeSet<String>,
-}
-
-struct Table {
-    name: String,
-    schema: Arc<Schema>,
-    /// Whether its rows come in transactions, which a commit must not tear.
-    has_transactions: bool,
-    reorder: Reorder,
-    history: HistoryIndex,
-    retry_window: Option<Duration>,
-    retries: Option<Retries>,
-    winners: Winners,
-    floor: Position,
-    /// The places of key changes that wait for the old key's values.
-    moves: BTreeSet<Position>,
-    report: TableFiles,
 }
 
 /// An epoch's new rows, sorted and distinct.
@@ -63,13 +48,6 @@ pub(crate) struct Ordered {
     /// A table's number, its rows, and whether they are late.
     runs: Vec<(usize, ChangeBatch, bool)>,
     recovered: Vec<Update<RowId>>,
-}
-
-/// The rows of a key that a key change has deleted, for the new key's worker to fill values from.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Lineage {
-    table: String,
-    rows: Rows,
 }
 
 /// The rows that an epoch offers as current. Each table's have consecutive ids.
@@ -96,6 +74,7 @@ impl Shard {
             state: None,
             next_row_id,
             rejects,
+            rejected: 0,
             forced,
             watched,
         }
@@ -122,30 +101,9 @@ impl Shard {
         if self.tables.len() == TableKey::TABLES_MAX {
             return Err(Error::new(format!("a pipeline can have at most {} tables", TableKey::TABLES_MAX)));
         }
-        let schema = cut.schemas[name].clone();
-        let source = self.plan.sources.iter().map(|source| &source.spec).find(|source| source.name == schema.source);
-        let spec = source.and_then(|source| source.tables.iter().find(|table| table.name == name));
-        let order = source.map(|source| source.order);
-        let mut history =
-            HistoryIndex::new(self.lake.clone(), name, schema.clone(), (self.seat.index, self.seat.peers));
-        let stored = self.recovered.tables.get(name);
-        stored.iter().flat_map(|table| table.history.iter()).for_each(|file| history.add(file));
-        self.tables.push(Table {
-            name: name.to_string(),
-            schema,
-            has_transactions: order == Some(Order::Log),
-            reorder: Reorder::default(),
-            history,
-            // An event with an id and no time is the same event whenever it comes.
-            retry_window: spec.and_then(|spec| {
-                if order == Some(Order::Arrival) { spec.id.as_ref().map(|_| Duration::MAX) } else { spec.retry_window }
-            }),
-            retries: None,
-            winners: Winners::default(),
-            floor: stored.map(|table| table.floor()).unwrap_or_default(),
-            moves: BTreeSet::new(),
-            report: TableFiles::default(),
-        });
+        let history =
+            HistoryIndex::new(self.lake.clone(), name, cut.schemas[name].clone(), (self.seat.index, self.seat.peers));
+        self.tables.push(Table::new(name, &self.plan, history, self.recovered.tables.get(name)));
         self.numbers.insert(name.to_string(), self.tables.len() - 1);
         Ok(self.tables.len() - 1)
     }
@@ -393,7 +351,13 @@ impl Shard {
                 staged.tables.insert(table.name.clone(), report);
             }
         }
-        if !self.rejects.is_empty() {
+        if let Some(Reject { place, reason, .. }) = self.rejects.first() {
+            // A stream of bad rows is reported ever more seldom.
+            let before = self.rejected;
+            self.rejected += self.rejects.len();
+            if self.rejected.checked_ilog10() > before.checked_ilog10() {
+                tracing::warn!("rows are going to _rejects, such as {place}: {reason}");
+            }
             staged.rejects.push(self.writer.rejects(&std::mem::take(&mut self.rejects))?);
         }
         if self.seat.index == 0 {
@@ -402,98 +366,5 @@ impl Shard {
         }
         if cut.commits { self.writer.sync() } else { self.writer.send() }?;
         Ok((staged, watched))
-    }
-}
-
-impl Table {
-    /// The released `rows` that are neither repeats nor conflicts. All are counted.
-    fn distinct(
-        &mut self,
-        batches: &[ChangeBatch],
-        rows: &[(usize, usize)],
-        is_late: bool,
-        rejects: &mut Vec<Reject>,
-    ) -> Result<ChangeBatch> {
-        let distinct = dedup(&self.schema, batches, rows, &mut self.history)?;
-        let mut batch = distinct.rows;
-        if let Some(window) = self.retry_window {
-            let retries = self.retries.get_or_insert_with(|| Retries::new(window, !self.schema.key().is_empty()));
-            batch = retries.filter(&batch, &mut self.history)?;
-        }
-        let rejected_before = rejects.len();
-        for conflicts in &distinct.conflicts {
-            let mut json = arrow::json::LineDelimitedWriter::new(Vec::new());
-            json.write(&conflicts.values()?)?;
-            rejects.extend(json.into_inner().split(|byte| *byte == b'\n').zip(0..conflicts.len()).map(|(raw, row)| {
-                Reject {
-                    source: self.schema.source.clone(),
-                    table: Some(self.name.clone()),
-                    place: format!("position {}", Position::from(conflicts.position(row))),
-                    reason: "conflict: another row with this key and position has other values".to_string(),
-                    raw: Some(raw.to_vec()),
-                }
-            }));
-        }
-        let (ledger, rejected) = (&mut self.report.ledger, rejects.len() - rejected_before);
-        ledger.applied += batch.len() as u64;
-        ledger.late += if is_late { batch.len() as u64 } else { 0 };
-        ledger.rejected += rejected as u64;
-        ledger.duplicate += (rows.len() - batch.len() - rejected) as u64;
-        Ok(batch)
-    }
-
-    fn earlier_versions(
-        &mut self,
-        number: usize,
-        batch: &ChangeBatch,
-        wanted: impl Fn(usize) -> bool,
-        state: &mut State<RowId>,
-    ) -> Result<Vec<ChangeBatch>> {
-        let newest = |key| {
-            let settled = state.get(TableKey::new(number, key)).map(|version| Position::from(&version.position[..]));
-            settled.max(self.winners.get(key).map(|(position, _)| position.into()))
-        };
-        earlier_versions(batch, (0..batch.len()).filter(|row| wanted(*row)), newest, &mut self.history)
-    }
-
-    /// What other workers need of the keys that `batch` deletes in key changes.
-    fn lineage(&mut self, number: usize, batch: &ChangeBatch, state: &mut State<RowId>) -> Result<Vec<Lineage>> {
-        if self.moves.is_empty() {
-            return Ok(Vec::new());
-        }
-        let is_moved = |row: &usize| {
-            batch.op(*row) == Op::Delete && self.moves.contains(&without_rank(batch.position(*row)).into())
-        };
-        let keys: BTreeSet<_> = (0..batch.len()).filter(is_moved).map(|row| batch.key(row)).collect();
-        let own = batch.filter(|row| keys.contains(&batch.key(row)))?;
-        let earlier = self.earlier_versions(number, &own, |_| true, state)?;
-        let rows = earlier.iter().chain([&own]).filter(|rows| !rows.is_empty());
-        rows.map(|rows| Ok(Lineage { table: self.name.clone(), rows: Rows::Encoded(rows.encode()?) })).collect()
-    }
-
-    /// Deletes every key whose newest version is below `floor`.
-    fn raise_floor(
-        &mut self,
-        number: usize,
-        floor: &Position,
-        epoch: Epoch,
-        state: &mut State<RowId>,
-        updates: &mut Vec<Update<RowId>>,
-    ) {
-        if *floor <= self.floor {
-            return;
-        }
-        let dies = |position: &[u8]| (&self.floor[..]..&floor[..]).contains(&position);
-        let pending_dies = |key| self.winners.get(key).is_some_and(|(position, is_live)| is_live && dies(position));
-        let mut derived = self.winners.keys().filter(|key| pending_dies(*key)).count() as u64;
-        state.scan(TableKey::new(number, Key::default()), |key, version| {
-            if key.table() == number && version.value.is_some() && dies(&version.position) {
-                derived += u64::from(self.winners.get(key.key()).is_none());
-                updates.push(((key, ()), epoch, Version { position: floor[..].into(), value: None }));
-            }
-            key.table() == number
-        });
-        self.report.ledger.derived_deletes += derived;
-        self.floor = floor.clone();
     }
 }
