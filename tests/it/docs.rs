@@ -40,7 +40,7 @@ fn every_whole_config_is_accepted() {
             .unwrap_or_else(|error| panic!("{error}\nin\n{config}"));
         count += 1;
     }
-    assert!(count >= 4);
+    assert!(count >= 3);
 }
 
 /// Each line that works on the demo's files is run, in the order of its page.

@@ -101,14 +101,16 @@ fn debezium() {
         json!({"type": "array", "field": "w", "items": {"type": "int64", "name": "io.debezium.time.NanoTimestamp"}});
     let schema =
         json!({"type": "struct", "fields": [{"type": "struct", "field": "after", "fields": [decimal, nanos]}]});
-    let mut other = mssql("c", json!({"id": 1, "v": "AQ==", "w": [7]}), 3);
-    other["source"]["table"] = "other".into();
-    let messages = [
+    let mut changes = [
         update,
-        json!({"key": {"id": 1}, "value": postgres("d", row.clone(), 9)}),
+        postgres("d", row.clone(), 9),
         mysql("r", row, 1, 4),
-        json!({"schema": schema, "payload": other}),
+        mssql("c", json!({"id": 1, "v": "AQ==", "w": [7]}), 3),
     ];
+    changes.iter_mut().zip(["a", "b", "c", "d"]).for_each(|(change, table)| change["source"]["table"] = table.into());
+    let [update, delete, read, described] = changes;
+    let messages =
+        [update, json!({"key": {"id": 1}, "value": delete}), read, json!({"schema": schema, "payload": described})];
     fuzz("debezium", &format!("from = '*'\nkeep_before = true\nexclude = ['n.y']\n{TYPES}"), jsonl(&messages));
 }
 
