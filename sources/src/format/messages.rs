@@ -76,6 +76,10 @@ impl Messages {
         self.bytes.len() + self.entries.len()
     }
 
+    pub(crate) fn offsets(&self) -> impl Iterator<Item = i64> {
+        self.entries.iter().map(|entry| entry.offset)
+    }
+
     /// The key and the value of each message.
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = [&[u8]; 2]> {
         self.entries.iter().map(|entry| [&self.bytes[entry.key.clone()], &self.bytes[entry.value.clone()]])

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tidewell_model::{Error, Result};
 
 use super::sql::ObjectName;
-use crate::{Secret, Span, TableSpec};
+use crate::{Secret, Span, TableSpec, kafka};
 
 const CONNECTIONS: usize = 4;
 const RANGE_ROWS: u32 = 100_000;
@@ -32,6 +32,7 @@ pub struct Config {
     range_rows: Option<NonZero<u32>>,
     overlap: Option<Span>,
     queue: Option<String>,
+    pub(super) kafka: Option<kafka::Config>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -43,6 +44,7 @@ pub enum Mode {
     Incremental,
     Audit,
     Broker,
+    Kafka,
 }
 
 impl Mode {
@@ -63,33 +65,43 @@ impl Config {
         if let Err(error) = self.driver_settings() {
             return Some(("connection", error.reason()));
         }
-        self.first_misplaced([
+        if self.mode == Kafka && self.kafka.is_none() {
+            return Some((
+                "mode",
+                "this needs a `kafka` section within the source, with `brokers` and `topics`".into(),
+            ));
+        }
+        if let Some((key, problem)) = self.kafka.as_ref().and_then(|kafka| kafka.mistake(None)) {
+            return Some(("kafka", format!("`{key}`: {problem}")));
+        }
+        self.first_misplaced(&[
+            ("kafka", self.kafka.is_some(), &[Kafka]),
             ("time_zone", self.time_zone.is_some(), &[Cdc]),
             ("overlap", self.overlap.is_some(), &[Incremental]),
-            ("sweep_every", self.sweep_every.is_some(), &[Incremental, Audit, Broker]),
+            ("sweep_every", self.sweep_every.is_some(), &[Incremental, Audit, Broker, Kafka]),
             ("queue", self.queue.is_some(), &[Broker]),
         ])
     }
 
     pub fn mistake_in(&self, table: &TableSpec) -> Option<(&'static str, String)> {
         use Mode::*;
-        self.first_misplaced([
+        self.first_misplaced(&[
             ("keep_before", table.keep_before, &[Cdc]),
             ("cursor", table.cursor.is_some(), &[Incremental]),
             ("audit", table.audit.is_some(), &[Audit]),
-            ("query", table.query.is_some(), &[Full, Incremental, Audit, Broker]),
+            ("query", table.query.is_some(), &[Full, Incremental, Audit, Broker, Kafka]),
         ])
     }
 
     /// Takes each key, whether it is set, and the modes that use it.
-    fn first_misplaced(&self, keys: [(&'static str, bool, &[Mode]); 4]) -> Option<(&'static str, String)> {
-        let (key, _, modes) = keys.into_iter().find(|(_, is_set, modes)| *is_set && !modes.contains(&self.mode))?;
+    fn first_misplaced(&self, keys: &[(&'static str, bool, &[Mode])]) -> Option<(&'static str, String)> {
+        let (key, _, modes) = keys.iter().find(|(_, is_set, modes)| *is_set && !modes.contains(&self.mode))?;
         Some((key, format!("this applies only where `mode` is one of {modes:?}").to_lowercase()))
     }
 
     /// Whether messages come from outside, so that a bad one should be set aside rather than stop the run.
     pub fn takes_messages(&self) -> bool {
-        self.mode == Mode::Broker
+        matches!(self.mode, Mode::Broker | Mode::Kafka)
     }
 
     pub(super) fn driver_settings(&self) -> Result<tiberius::Config> {
@@ -109,7 +121,7 @@ impl Config {
     pub(super) fn every(&self) -> Duration {
         let default = match self.mode {
             Mode::Cdc => Duration::from_secs(1),
-            Mode::Audit | Mode::Broker => Duration::from_secs(5),
+            Mode::Audit | Mode::Broker | Mode::Kafka => Duration::from_secs(5),
             Mode::Incremental => Duration::from_secs(60),
             Mode::Full => Duration::MAX,
         };

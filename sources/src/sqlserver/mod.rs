@@ -3,7 +3,7 @@
 //! ```text
 //!            ┌─ cdc ── change tables ──────────────────────────┐
 //! reader ────┼─ loads ── scan ──────────────────────┐          ├─► outbox ─► partition
-//! (a thread) └─ poll ── cursor, audit, broker ──► mirror ──────┘
+//! (a thread) └─ poll ── cursor, or keys ────────► mirror ──────┘
 //! ```
 //!
 //! All modes share the connection, the catalog (`table`, `column`) and the paging (`scan`). The reader gives each
@@ -42,6 +42,7 @@ use self::outbox::Outbox;
 use self::progress::{PARTITION, Progress};
 use self::reader::Reader;
 pub use self::survey::{Survey, SurveyedTable};
+use crate::kafka::Kafka;
 use crate::{Catalog, Chunk, Connector, Finding, Health, Offsets, Opening, Partition, SourceSpec};
 
 /// How many pages the reader may be ahead of the workers.
@@ -71,6 +72,13 @@ impl SqlServer {
             commits: None,
         })
     }
+
+    /// The topics that bring keys. Whichever process reads the database reads all of their partitions.
+    fn kafka(&self) -> Result<Option<Kafka>> {
+        let offsets = Progress::from_offsets(&self.opening.offsets)?.topics;
+        let opening = Opening { offsets, process: (0, 1), ..self.opening.clone() };
+        self.config.kafka.as_ref().map(|config| Kafka::new(config, &self.catalog.spec, opening)).transpose()
+    }
 }
 
 impl Connector for SqlServer {
@@ -81,14 +89,14 @@ impl Connector for SqlServer {
         let ((commits, committed), (sender, chunks)) = (channel(), sync_channel(PAGES_AHEAD));
         self.commits = Some(commits);
         let Opening { offsets, once, current, reload, .. } = self.opening.clone();
-        let (config, catalog) = (self.config.clone(), self.catalog.clone());
+        let (config, catalog, kafka) = (self.config.clone(), self.catalog.clone(), self.kafka()?);
         let outbox =
             Outbox::new(Progress::from_offsets(&offsets)?, catalog.clone(), current, sender.clone(), committed);
         let mut reader = Reader { connection: Connection::new(&config)?, config, catalog, outbox, once, reload };
         // The thread ends by itself when it next finds that its channels have closed.
         std::thread::Builder::new()
             .name("sqlserver".into())
-            .spawn(move || sender.send(reader.run().map(|()| None)).is_ok())?;
+            .spawn(move || sender.send(reader.run(kafka).map(|()| None)).is_ok())?;
         Ok(vec![Box::new(Pages { chunks, has_ended: false })])
     }
 
@@ -101,7 +109,9 @@ impl Connector for SqlServer {
     }
 
     fn check(&mut self) -> Result<Vec<Finding>> {
-        check::check(&self.config, &self.catalog, &self.opening.offsets)
+        let mut findings = check::check(&self.config, &self.catalog, &self.opening.offsets)?;
+        findings.extend(self.kafka()?.map_or(Ok(Vec::new()), |mut kafka| kafka.check())?);
+        Ok(findings)
     }
 
     fn verify(&mut self) -> Result<Vec<Finding>> {

@@ -19,6 +19,9 @@ pub struct Progress {
     /// Counts the offsets handed out, so that the reader can tell which of them a commit has covered.
     pub step: u64,
     pub tables: BTreeMap<String, TableProgress>,
+    /// Where the Kafka partitions stand, if keys come from there.
+    #[serde(default, skip_serializing_if = "Offsets::is_empty")]
+    pub topics: Offsets,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

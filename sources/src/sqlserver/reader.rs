@@ -1,6 +1,7 @@
 //! The thread that reads a database, and the loads that all modes share.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tidewell_model::Result;
 
@@ -13,6 +14,9 @@ use super::scan::{self, Scan};
 use super::table::Table;
 use super::{Config, Mode, cdc, poll};
 use crate::Catalog;
+use crate::kafka::Kafka;
+
+const ROUND_MAX: Duration = Duration::from_secs(30);
 
 pub struct Reader {
     pub config: Arc<Config>,
@@ -25,8 +29,13 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn run(&mut self) -> Result<()> {
-        if self.config.mode == Mode::Cdc { cdc::follow(self) } else { poll::follow(self) }
+    pub fn run(&mut self, kafka: Option<Kafka>) -> Result<()> {
+        if self.config.mode == Mode::Cdc { cdc::follow(self) } else { poll::follow(self, kafka) }
+    }
+
+    /// Messages that never stop coming must not keep new columns, new tables and sweeps waiting.
+    pub fn is_round_over(&self, started: Instant) -> bool {
+        !self.once && started.elapsed() > ROUND_MAX
     }
 
     /// Finishes the loads that these tables have pending. `filter` can leave rows out of a first load.

@@ -11,6 +11,15 @@ use super::*;
 const TABLES: [&str; 2] = ["savings", "loans"];
 const ACCOUNTS: i32 = 400;
 
+/// Stops the writer even if the test fails.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
 /// A transaction that keeps the sum of all balances at zero.
 fn transaction(random: &mut Rng, serial: i32) -> String {
     let (from, to) = if random.bool() { (TABLES[0], TABLES[1]) } else { (TABLES[1], TABLES[0]) };
@@ -66,31 +75,30 @@ fn the_lake_ends_equal_and_every_commit_after_the_hand_over_balances() {
     let (is_done, mut writer, mut writer_random) =
         (AtomicBool::new(false), Client::connect(&shop.connection).unwrap(), random.fork());
     let handed_over = std::thread::scope(|scope| {
+        let _stop_writing = SetOnDrop(&is_done);
         let running = shop.start();
         scope.spawn(|| {
-            for serial in (100..3000).take_while(|_| !is_done.load(Ordering::Relaxed)) {
+            for serial in (100..).take_while(|_| !is_done.load(Ordering::Relaxed)) {
                 writer.run(&transaction(&mut writer_random, serial));
                 if writer_random.u8(..12) == 0 {
                     writer.run(&on_read(&format!("cdc.dbo_{}_CT", TABLES[serial as usize % 2]), 2, "disconnect"));
                 }
-                std::thread::sleep(Duration::from_millis(10));
+                std::thread::sleep(Duration::from_millis(25));
             }
         });
-        let last_commit = || shop.project.status()["commit"].as_u64().unwrap();
+        let last_commit = || std::fs::read_dir(shop.project.path("lake/_commits")).map_or(0, Iterator::count);
         eventually("the run has got on", || last_commit() > 2);
         drop(running);
         let (mut handed_over, mut kills) = (None, 0);
-        while handed_over.is_none() || kills < 5 {
-            let (before, _running) = (last_commit(), shop.project.start(&["--workers", &random.u8(1..4).to_string()]));
-            let commits = random.u64(1..6);
-            eventually("the run has got on", || {
-                last_commit() >= before + commits || shop.health()["state"] == "no changes"
-            });
+        while handed_over.is_none() || kills < 4 {
+            let goal = last_commit() + random.usize(2..8);
+            let running = shop.project.start(&["--workers", &random.u8(1..4).to_string()]);
+            eventually("the run has got on", || last_commit() >= goal);
             std::thread::sleep(Duration::from_millis(random.u64(..40)));
-            (handed_over, kills) =
-                (handed_over.or_else(|| commit_if_handed_over(&shop)), kills + usize::from(handed_over.is_some()));
+            drop(running);
+            handed_over = handed_over.or_else(|| commit_if_handed_over(&shop));
+            kills += usize::from(handed_over.is_some());
         }
-        is_done.store(true, Ordering::Relaxed);
         handed_over.unwrap()
     });
     shop.run();

@@ -1,4 +1,6 @@
-//! The modes `audit` and `broker`, each set up with the script that `check` prints.
+//! The modes `audit` and `broker`, each set up with the script that `check` prints, and `kafka`.
+
+use tidewell_testkit::kafka::{Broker, Message};
 
 use super::*;
 
@@ -109,4 +111,34 @@ fn a_bad_message_is_set_aside() {
         (shop.history(), shop.sql.run("SELECT COUNT(*) FROM tidewell")),
         (vec!["insert|1|a".into()], vec!["0".into()])
     );
+}
+
+#[test]
+fn keys_from_a_kafka_topic_are_read_back_once() {
+    let (mut shop, broker) =
+        (Shop::new(&format!("{ORDERS} INSERT INTO orders VALUES (1, 'a'), (2, 'b')")), Broker::default());
+    broker.create("keys", 2);
+    let (address, prefix) = (&broker.relay.address, &broker.prefix);
+    let kafka =
+        format!("mode = 'kafka'\nevery = '10ms'\nkafka = {{ brokers = '{address}', topics = ['{prefix}.keys'] }}");
+    shop.configure(&kafka, &["orders"]);
+    shop.ends_with(0, "check");
+    shop.run();
+    let message = |partition, key: Option<&str>, value: Option<&str>| {
+        let [key, value] = [key, value].map(|text| text.map(|text| text.as_bytes().to_vec()));
+        Message { topic: "keys".into(), partition, key, value, ..Message::default() }
+    };
+    shop.sql.run("UPDATE orders SET item = 'c'; DELETE FROM orders WHERE id = 2");
+    broker.send([
+        message(0, None, Some(r#"{"id": 1, "event": "changed"}"#)),
+        message(1, Some(r#"{"id": 2}"#), None),
+        message(1, None, Some("not JSON")),
+    ]);
+    assert_says(&shop.run(), &["1 rejected rows"]);
+    assert_eq!(sorted(shop.history()), ["delete|2|b", "read|1|a", "read|2|b", "update|1|c"]);
+    assert_says(&shop.apply("UPDATE orders SET item = 'd'"), &["Nothing new"]);
+    let _running = shop.start();
+    broker.send([message(0, None, Some(r#"{"id": "1"}"#))]);
+    shop.wait_for_rows("orders", 5);
+    shop.assert_equal("orders", "id, item");
 }

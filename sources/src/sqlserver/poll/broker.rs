@@ -7,6 +7,7 @@
 //! Five rollbacks in a row would disable a queue that has poison-message handling, so such a queue is refused.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tidewell_model::Result;
 
@@ -40,8 +41,8 @@ pub fn require_queue(connection: &mut Connection, config: &Config, database: &Da
     })
 }
 
-/// Returns once the queue has been found empty.
-pub fn drain(reader: &mut Reader, receiver: &mut Connection, tables: &[Arc<Table>]) -> Result<()> {
+/// Returns once the queue has been found empty, or when the round's time is up.
+pub fn drain(reader: &mut Reader, receiver: &mut Connection, tables: &[Arc<Table>], started: Instant) -> Result<()> {
     let queue = reader.config.queue();
     let mut batch = |receiver: &mut Connection| {
         receiver.try_rows(&Query::new("BEGIN TRANSACTION", []))?;
@@ -51,7 +52,7 @@ pub fn drain(reader: &mut Reader, receiver: &mut Connection, tables: &[Arc<Table
             reader.outbox.wait_for_commit(has_more || reader.once)?;
         }
         receiver.try_rows(&Query::new("COMMIT TRANSACTION", []))?;
-        Ok(has_more)
+        Ok(has_more && !reader.is_round_over(started))
     };
     while receiver.retrying(&mut batch)? {}
     Ok(())

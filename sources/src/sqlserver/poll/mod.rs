@@ -9,6 +9,7 @@ pub mod incremental;
 mod messages;
 mod read_back;
 mod rowversion;
+mod topics;
 
 use std::sync::Arc;
 
@@ -22,8 +23,10 @@ use super::reader::Reader;
 use super::table::{self, Table};
 use super::{Config, Mode};
 use crate::Finding;
+use crate::kafka::Kafka;
 
-pub fn follow(reader: &mut Reader) -> Result<()> {
+pub fn follow(reader: &mut Reader, kafka: Option<Kafka>) -> Result<()> {
+    let mut topics = kafka.map(topics::Topics::new);
     // A queue's transaction stays open until the lake commits, so it has a connection of its own.
     let mut receiver = reader.connection.another()?;
     loop {
@@ -42,7 +45,8 @@ pub fn follow(reader: &mut Reader) -> Result<()> {
             Mode::Audit => {
                 tables.iter().try_for_each(|table| audit::poll(reader, table).context(|| table.unreadable()))?
             }
-            Mode::Broker => broker::drain(reader, &mut receiver, &tables)?,
+            Mode::Broker => broker::drain(reader, &mut receiver, &tables, started)?,
+            Mode::Kafka => topics.iter_mut().try_for_each(|topics| topics.drain(reader, &tables, started))?,
         }
         sweep_if_due(reader, &rest)?;
         reader.outbox.save()?;
@@ -140,7 +144,7 @@ pub fn unfit(
             format!("{source} has no rowversion or date column to follow"),
             "Set `cursor` to one that is not excluded",
         ),
-        Mode::Audit | Mode::Broker if !table.named(&table.key).all(|column| column.can_bind()) => {
+        Mode::Audit | Mode::Broker | Mode::Kafka if !table.named(&table.key).all(|column| column.can_bind()) => {
             problem(format!("rows of {source} can't be looked up by a key of this type"), "Set another `key`")
         }
         Mode::Audit => audit::unfit(connection, database, table)?,
