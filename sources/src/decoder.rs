@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tidewell_model::position::Packed;
 use tidewell_model::record::Floor;
 use tidewell_model::{ChangeBatch, Position, Reject, Result};
 
@@ -27,6 +28,7 @@ pub struct Decoded {
     pub rejects: Vec<Reject>,
     pub floors: Vec<(String, Floor)>,
     pub samples: Vec<Sample>,
+    pub stretches: Vec<Stretch>,
     pub messages: u64,
     /// Messages with no row for any table.
     pub skipped: u64,
@@ -43,6 +45,14 @@ pub struct Sample {
     pub message: u64,
     /// The start of the row's transaction, or of its instant.
     pub position: Position,
+}
+
+/// Rows of one transaction that follow each other in a partition, where a position does not show the transaction.
+pub struct Stretch {
+    /// A hash of its id.
+    pub transaction: u64,
+    pub first: Packed,
+    pub last: Packed,
 }
 
 impl Decoder {

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tidewell_model::Position;
-use tidewell_sources::{Carry, Connector, Order, Partition};
+use tidewell_sources::{Carry, Connector, Decoded, Order, Partition};
 
 use super::pace::Pace;
+use super::transactions::Transactions;
 use super::watermark::Watermark;
 use crate::cut::{Reach, SourceMark};
 use crate::{SourcePlan, SourceProgress};
@@ -37,6 +38,7 @@ pub(crate) struct Feed {
     pub reading: usize,
     pub(super) pace: Pace,
     pub carry: Carry,
+    pub(super) transactions: Transactions,
     /// The last chunk read may not be followed by a commit.
     pub is_mid_transaction: bool,
     /// What the open epoch has brought.
@@ -76,6 +78,7 @@ impl Feed {
             reading: 0,
             pace: Pace::default(),
             carry,
+            transactions: Transactions::default(),
             is_mid_transaction: false,
             mark: SourceMark { arrivals, ..SourceMark::default() },
             may_hold_rows: false,
@@ -149,6 +152,18 @@ impl Feed {
         }
     }
 
+    /// Learns from a partition's next chunk how far that has come.
+    pub fn advance(&mut self, lane: usize, decoded: &mut Decoded) {
+        let watermark = &mut self.lanes[lane].watermark;
+        self.transactions.add(std::mem::take(&mut decoded.stretches), watermark.high.is_empty());
+        watermark.advance(
+            std::mem::take(&mut decoded.samples),
+            decoded.messages,
+            !decoded.batches.is_empty(),
+            Instant::now(),
+        );
+    }
+
     /// When there will next be something to do, if nothing is ready now.
     pub fn next_due(&self) -> Option<Instant> {
         self.sleeping
@@ -186,6 +201,6 @@ impl Feed {
         if !matches!(self.plan.spec.order, Order::Arrival | Order::Exact) {
             self.lanes.iter().for_each(|lane| reach.merge(&lane.watermark.reach(is_stopping)));
         }
-        reach
+        Reach { watermark: reach.watermark.map(|watermark| self.transactions.start(watermark)), ..reach }
     }
 }

@@ -6,6 +6,7 @@
 
 mod feed;
 mod pace;
+mod transactions;
 mod watermark;
 
 use std::collections::BTreeMap;
@@ -272,8 +273,7 @@ impl Intake {
         let source = &mut state.feeds[feed];
         decoder.stitch(&name, arrival, &mut source.carry, &mut decoded)?;
         source.lanes[lane].chunks_finished += 1;
-        let (samples, has_rows) = (std::mem::take(&mut decoded.samples), !decoded.batches.is_empty());
-        source.lanes[lane].watermark.advance(samples, decoded.messages, has_rows, Instant::now());
+        source.advance(lane, &mut decoded);
         source.mark.has_read = true;
         source.mark.offsets.insert(name.to_string(), offset);
         source.mark.skipped += decoded.skipped;
@@ -312,6 +312,7 @@ impl Intake {
                 carry: feed.carry.save()?,
                 ..std::mem::replace(&mut feed.mark, next)
             };
+            feed.transactions.forget_before(source.reach.watermark.as_ref());
             if mark.commit_is_due {
                 feed.committed_watermark = source.reach.watermark.clone();
             }

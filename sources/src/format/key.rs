@@ -41,18 +41,17 @@ impl Keys {
         if let Some(payload) = known.filter(|payload| payload.starts_with('{')) {
             return Scanner::new(payload).row(&mut self.shape, names, cells);
         }
-        if !(key.contains("\"payload\"") && key.contains("\"schema\"")) {
-            return Scanner::new(key).row(&mut self.shape, names, cells);
-        }
-        match json::at_path(key, "payload")? {
-            Value::Nested(payload) => {
+        let is_wrapped = key.contains("\"payload\"") && key.contains("\"schema\"");
+        match is_wrapped.then(|| json::at_path(key, "payload")).transpose()? {
+            Some(Value::Nested(payload)) => {
                 key[..payload.as_ptr().addr() - key.as_ptr().addr()].clone_into(&mut self.wrapping);
                 Scanner::new(payload).row(&mut self.shape, names, cells)
             }
-            value => {
+            Some(value) if matches!(json::at_path(key, "schema")?, Value::Nested(_)) => {
                 bare(value, cells, names);
                 Ok(())
             }
+            _ => Scanner::new(key).row(&mut self.shape, names, cells),
         }
     }
 

@@ -81,13 +81,23 @@ impl Messages {
     }
 
     /// The key and the value of each message.
-    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = [&[u8]; 2]> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = [&[u8]; 2]> {
         self.entries.iter().map(|entry| [&self.bytes[entry.key.clone()], &self.bytes[entry.value.clone()]])
     }
 
     /// The schemas that the keys and values name.
     pub(crate) fn schema_ids(&self) -> foldhash::HashSet<u32> {
-        self.iter().flatten().filter_map(|part| Some(unframed(part)?.0)).collect()
+        // A key of raw bytes may start with a zero too. Asking the registry about each would take for ever.
+        const USUAL_ID_MAX: u32 = 1 << 24;
+        let (mut ids, mut last) = (foldhash::HashSet::default(), [None; 2]);
+        for [key, value] in self.iter().map(|parts| parts.map(|part| Some(unframed(part)?.0))) {
+            if std::mem::replace(&mut last, [key, value]) != [key, value] {
+                ids.extend(
+                    value.into_iter().chain(key.filter(|key| *key < USUAL_ID_MAX || value >= Some(USUAL_ID_MAX))),
+                );
+            }
+        }
+        ids
     }
 
     #[inline]
@@ -115,7 +125,7 @@ pub(crate) struct MessageParser {
 
 impl MessageParser {
     pub fn parse(&mut self, parser: &mut Parser, messages: &Messages, output: &mut Output) -> Result<()> {
-        parser.start(output);
+        output.set_syntax(parser.syntax());
         self.arena.reset();
         let (arena, format, tables) = (&self.arena, output.spec().format, &output.spec().tables);
         let topic = tables.iter().any(|table| table.from.is_some()).then_some(&*messages.topic);
@@ -189,7 +199,7 @@ fn read_key<'a>(
         Ok(Body::Avro(avro)) => return keys.avro(avro, arena, cells, names),
         Ok(Body::Json(text)) if text.starts_with('{') && keys.json(text, cells, names).is_ok() => return Ok(()),
         Ok(Body::Json(text)) if !text.starts_with('\0') => text,
-        _ => arena.alloc_str(&hex::encode(key)),
+        _ => arena.alloc_str(&format!("0x{}", hex::encode(key))),
     };
     key::bare(Value::Text(text), cells, names);
     Ok(())

@@ -43,15 +43,11 @@ impl Parser {
         }
     }
 
-    /// Starts a chunk of messages.
-    fn start(&mut self, output: &mut Output) {
-        output.set_syntax(match self {
+    fn syntax(&self) -> Syntax {
+        match self {
             Self::Debezium(_) => Syntax::Connect,
             Self::Ces(_) => Syntax::Typed,
             Self::Plain(_) => Syntax::Json,
-        });
-        if let Self::Debezium(parser) = self {
-            parser.restart();
         }
     }
 
@@ -60,7 +56,7 @@ impl Parser {
         if let Layout::Csv(header) = layout {
             return csv::parse(&text, header, output);
         }
-        self.start(output);
+        output.set_syntax(self.syntax());
         let (mut row, mut before) = (Vec::new(), Vec::new());
         for record in layout.json_records(text.as_str().as_bytes()) {
             let message = &text.as_str()[record.clone()];

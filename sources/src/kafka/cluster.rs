@@ -94,6 +94,7 @@ impl Cluster {
         let mut config = ClientConfig::new();
         config.set_log_level(RDKafkaLogLevel::Debug).set("bootstrap.servers", &self.brokers);
         config.set("client.id", "tidewell").set("socket.keepalive.enable", "true");
+        config.set("reconnect.backoff.max.ms", "1000");
         if self.option("ssl.ca.pem").is_none() {
             // OpenSSL is built in, so it does not know where this system keeps its certificates.
             config.set("ssl.ca.location", "probe");

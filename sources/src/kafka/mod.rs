@@ -16,6 +16,7 @@ mod cursor;
 mod http;
 mod oauth;
 mod partition;
+mod place;
 mod registry;
 mod report;
 mod watch;
@@ -34,7 +35,8 @@ pub use self::config::Config;
 use self::config::Start;
 use self::cursor::Cursor;
 pub use self::oauth::OAuth;
-use self::partition::{KafkaPartition, Place, Shared};
+use self::partition::{KafkaPartition, Shared};
+use self::place::Place;
 pub use self::report::{Glimpse, glimpse};
 use self::watch::Watcher;
 use crate::{Connector, Finding, Health, Offsets, Opening, Partition, SourceSpec};
@@ -163,7 +165,9 @@ impl Connector for Kafka {
 
     fn committed(&mut self, offsets: &Offsets) -> Result<()> {
         self.cursors.extend(cursors(offsets)?);
-        let Some((shared, _)) = self.running.as_ref().filter(|_| !offsets.is_empty()) else { return Ok(()) };
+        // The first process hears of a commit first, so another could only set the group back.
+        let mirrors = self.opening.process.0 == 0 && !offsets.is_empty();
+        let Some((shared, _)) = self.running.as_ref().filter(|_| mirrors) else { return Ok(()) };
         // All of them, which mends any that an outage has left behind.
         let known = self.cursors.iter().filter(|(id, _)| self.found.contains(id));
         let list = PartitionId::list(known.map(|(id, cursor)| (id, Offset::Offset(cursor.next))))?;

@@ -1,19 +1,16 @@
 //! Reads one partition from its own queue.
-//!
-//! A partition is *placed* before it is read, and again after anything that could hide a loss: its cursor is compared
-//! with the offsets that the broker has, and its last message is fetched again to see that it is still the same.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rdkafka::Message;
 use rdkafka::consumer::Consumer;
 use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::{Message, Offset};
 use tidewell_model::{Error, Result};
 
 use super::cursor::{self, Cursor, Fingerprint, Loss};
+use super::place::Place;
 use super::registry::Registry;
 use super::watch::View;
 use super::{Client, PartitionId, Reports, lock};
@@ -44,6 +41,8 @@ pub(super) struct KafkaPartition {
     /// Since when it has waited for a survey to be placed by.
     unplaced: Option<Instant>,
     interruptions: u64,
+    /// When a chunk last moved the cursor.
+    moved_at: Instant,
     missing_since: Option<Instant>,
     /// Messages that wait for the schema registry.
     held: Option<Messages>,
@@ -51,89 +50,11 @@ pub(super) struct KafkaPartition {
     message_bytes: usize,
 }
 
-/// How far a partition has been read, and what is known of the rest.
-pub(super) struct Place {
-    pub id: PartitionId,
-    pub cursor: Cursor,
-    pub extent: Range<i64>,
-    /// Under `--once`.
-    stop_at: Option<i64>,
-    losses_accepted: u32,
-    /// The lake has nothing of this partition, so nothing can be missing.
-    is_new: bool,
-    /// The message that must come first.
-    expected: Option<Fingerprint>,
-    /// Where the partition ended when the broker last said that all was fetched, if nothing has come since.
-    fetched_to: Option<i64>,
-    /// Whether the fetcher's position has been looked at since then.
-    has_passed_markers: bool,
-}
-
-impl Place {
-    pub fn new(
-        id: PartitionId,
-        stored: Option<Cursor>,
-        start: i64,
-        extent: Range<i64>,
-        once: bool,
-        losses_accepted: u32,
-    ) -> Self {
-        Self {
-            id,
-            cursor: stored.unwrap_or(Cursor { next: start, ..Cursor::default() }),
-            stop_at: once.then_some(extent.end),
-            extent,
-            losses_accepted,
-            is_new: stored.is_none(),
-            expected: None,
-            fetched_to: None,
-            has_passed_markers: false,
-        }
-    }
-
-    /// The offset to fetch from, or the loss that stands in the way.
-    pub fn find(&mut self) -> Result<Offset, Loss> {
-        self.cursor.loss(&self.extent).map_or(Ok(()), |loss| self.accept(loss))?;
-        self.expected = self.cursor.last.filter(|last| last.offset >= self.extent.start);
-        self.fetched_to = None;
-        if self.expected.is_none() && self.cursor.next == self.extent.end {
-            self.settle();
-        }
-        Ok(Offset::Offset(self.expected.map_or(self.cursor.next, |last| last.offset)))
-    }
-
-    fn accept(&mut self, loss: Loss) -> Result<(), Loss> {
-        if self.is_settled() {
-            return Err(loss);
-        }
-        if !self.is_new {
-            tracing::warn!("going on after a loss: {}", self.cursor.describe(&self.id, &loss));
-        }
-        self.cursor = Cursor { next: self.extent.start, last: None, ..self.cursor };
-        Ok(())
-    }
-
-    /// Whether a loss from here on must stop the run.
-    fn is_settled(&self) -> bool {
-        !self.is_new && self.cursor.losses >= self.losses_accepted
-    }
-
-    fn settle(&mut self) {
-        (self.is_new, self.expected) = (false, None);
-        self.cursor.losses = self.cursor.losses.max(self.losses_accepted);
-    }
-
-    fn has_ended(&self) -> bool {
-        let is_checked = self.expected.is_none() && self.is_settled();
-        self.stop_at.is_some_and(|stop| is_checked && (self.cursor.next >= stop || self.fetched_to.is_some()))
-    }
-}
-
 impl KafkaPartition {
     /// The caller assigns it to the fetcher, at the offset that [`Place::find`] gave.
     pub fn new(place: Place, stored: Option<Cursor>, shared: Arc<Shared>) -> Result<Self> {
         let queue = shared.fetcher.consumer.split_partition_queue(&place.id.topic, place.id.number);
-        let interruptions = lock(&shared.view).interruptions;
+        let View { interruptions, as_of, .. } = *lock(&shared.view);
         Ok(Self {
             queue: queue.ok_or_else(|| Error::new(format!("librdkafka has no queue for {}", place.id)))?,
             shared,
@@ -142,6 +63,7 @@ impl KafkaPartition {
             announced: stored,
             unplaced: None,
             interruptions,
+            moved_at: as_of,
             missing_since: None,
             held: None,
             is_caught_up: false,
@@ -270,11 +192,14 @@ impl Partition for KafkaPartition {
                 return if is_cut_off { Ok(None) } else { self.miss().map(|()| None) };
             };
             (self.place.extent, self.missing_since) = (extent, None);
-            if self.unplaced.is_some_and(|since| as_of < since) {
-                return Ok(None);
+            if std::mem::replace(&mut self.interruptions, interruptions) != interruptions {
+                // An older survey may not have the messages that were read last.
+                self.unplaced.get_or_insert(self.moved_at);
             }
-            if std::mem::replace(&mut self.interruptions, interruptions) != interruptions || self.unplaced.is_some() {
-                self.place_again()?;
+            match self.unplaced {
+                Some(since) if as_of < since => return Ok(None),
+                Some(_) => self.place_again()?,
+                None => {}
             }
             let is_behind = self.place.fetched_to.is_none() && self.place.cursor.next < self.place.extent.end;
             self.held =
@@ -293,7 +218,7 @@ impl Partition for KafkaPartition {
             self.held = Some(messages);
             return Ok(None);
         }
-        self.announced = Some(*cursor);
+        (self.announced, self.moved_at) = (Some(*cursor), Instant::now());
         self.message_bytes = messages.bytes().checked_div(messages.len()).unwrap_or(self.message_bytes);
         Ok(Some(Chunk {
             payload: Payload::Messages(messages),

@@ -41,7 +41,7 @@ pub(super) struct View {
     asking_since: Option<Instant>,
     /// A connection has failed, and no survey has succeeded since.
     pub is_cut_off: bool,
-    /// How often that has ended, or a partition has come back. Each time, any topic may have been made again.
+    /// How often that has ended, or a partition has shrunk or come back. Each time, any topic may have been made again.
     pub interruptions: u64,
 }
 
@@ -106,7 +106,9 @@ fn watch(scout: &Client, fetcher: &Client, config: &Config, view: &Mutex<View>, 
                     gone.push(id.clone());
                 }
                 let has_returned = gone.extract_if(.., |id| extents.contains_key(id)).count() > 0;
-                view.interruptions += u64::from(std::mem::take(&mut view.is_cut_off) || has_returned);
+                let has_shrunk =
+                    view.extents.iter().any(|(id, old)| extents.get(id).is_some_and(|new| new.end < old.end));
+                view.interruptions += u64::from(std::mem::take(&mut view.is_cut_off) || has_returned || has_shrunk);
                 (view.extents, view.as_of) = (Arc::new(extents), started);
                 (started.elapsed() * 2).clamp(SURVEY_EVERY, SURVEY_EVERY_MAX)
             }

@@ -1,5 +1,6 @@
 //! Collects what a chunk's messages say: rows for each table, rejects, and how far the source has come.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use tidewell_model::{Error, Fault, Op, Position, Reject, Result, position};
 use super::reading::Pass;
 use super::table::TableBuilder;
 use super::{Cell, Description, Names, Syntax};
-use crate::{Catalog, Decoded, OnError, Order, Sample, SourceSpec};
+use crate::{Catalog, Decoded, OnError, Order, Sample, SourceSpec, Stretch};
 
 /// One message in so many is a sample, after the first so many of a chunk, which all are.
 const SAMPLE_EVERY: u64 = 64;
@@ -208,6 +209,15 @@ impl Output {
         if self.decoded.samples.last().is_none_or(|last| is_sampled(message) || message >= last.message + SAMPLE_EVERY)
         {
             self.decoded.samples.extend(self.last_sample.take());
+        }
+    }
+
+    /// Says that `position` lies in the transaction that has the id `transaction`, and may not be its start.
+    pub(crate) fn within(&mut self, transaction: &str, position: &[u8]) {
+        let transaction = foldhash::quality::FixedState::default().hash_one(transaction);
+        match self.decoded.stretches.last_mut() {
+            Some(open) if open.transaction == transaction && open.last[..] <= *position => open.last = position.into(),
+            _ => self.decoded.stretches.push(Stretch { transaction, first: position.into(), last: position.into() }),
         }
     }
 

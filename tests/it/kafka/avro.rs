@@ -1,6 +1,5 @@
 //! The registry's part. `tests/avro` compares Avro from another encoder with JSON.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tidewell_testkit::kafka::{Broker, HttpServer, Message, PASSWORD, USER};

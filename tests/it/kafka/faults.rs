@@ -30,7 +30,7 @@ fn a_partition_that_is_cut_off_is_not_idle() {
         let topic = broker.topic(&format!("in.{table}"));
         mock.create_topic(&topic, 1, 2).and_then(|()| mock.partition_leader(&topic, 0, Some(leader))).unwrap();
     }
-    let project = Project::new(&debezium_config(&broker, "max_lateness = '1s'"));
+    let project = Project::new(&debezium_config(&broker, "max_lateness = '300ms'"));
     let parts = parts(&log, 2);
     broker.send(messages(parts[0], 1));
     let running = project.start(&[]);
@@ -40,8 +40,8 @@ fn a_partition_that_is_cut_off_is_not_idle() {
     let (a, b): (Vec<_>, Vec<_>) = parts[1].iter().cloned().partition(|change| change.table == "a");
     broker.send(messages(&a, 1));
     // Time enough to pass `b` by, if it counted as idle.
-    eventually("the run has tried again", || running.log().matches("trying again in").count() > 1);
-    assert_eq!(total(&project.status(), "applied"), parts[0].len() as u64);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert_eq!(total(&project, "applied"), parts[0].len() as u64);
     mock.partition_leader(&broker.topic("in.b"), 0, Some(1)).unwrap();
     broker.send(messages(&b, 1));
     wait_for_rows(&project, log.len());

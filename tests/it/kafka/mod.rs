@@ -6,7 +6,11 @@ mod security;
 mod sink;
 mod source;
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
+use tidewell_sinks::Lake;
+use tidewell_sinks::store::LocalStore;
 use tidewell_testkit::kafka::{Broker, Message};
 use tidewell_testkit::workload::{self, Change};
 
@@ -63,18 +67,20 @@ fn messages(changes: &[Change], partitions: i32) -> Vec<Message> {
     changes.iter().flat_map(of).flatten().collect()
 }
 
-fn total(status: &Value, figure: &str) -> u64 {
-    status["tables"].as_object().unwrap().values().map(|table| table[figure].as_u64().unwrap()).sum()
+/// A figure of the ledger, for all tables. It is read from the lake, since `status` would ask the broker too.
+fn total(project: &Project, figure: &str) -> u64 {
+    let state = Lake { store: Arc::new(LocalStore::new(project.path("lake"))) }.state().unwrap();
+    state.tables.values().map(|table| json!(table.ledger)[figure].as_u64().unwrap()).sum()
 }
 
 #[track_caller]
 fn wait_for_rows(project: &Project, rows: usize) {
-    eventually(&format!("{rows} rows are applied"), || total(&project.status(), "applied") >= rows as u64);
+    eventually(&format!("{rows} rows are applied"), || total(project, "applied") >= rows as u64);
 }
 
 /// The lake has `log`, and has read none of it twice.
 #[track_caller]
 fn assert_once(project: &Project, log: &[Change]) {
     workload::assert_lake(&project.path("lake"), log);
-    assert_eq!(total(&project.status(), "received"), log.len() as u64);
+    assert_eq!(total(project, "received"), log.len() as u64);
 }

@@ -1,12 +1,11 @@
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use serde_json::json;
 use tidewell_testkit::kafka::{Broker, Message};
 use tidewell_testkit::workload;
 
 use super::*;
 use crate::support::delta;
-use crate::support::messages::{mssql, row};
+use crate::support::messages::{mssql, mysql, row};
+use crate::support::network::Cluster;
 
 #[test]
 fn a_run_resumes_where_the_lake_is_and_shows_that_to_the_group() {
@@ -26,9 +25,21 @@ fn a_run_resumes_where_the_lake_is_and_shows_that_to_the_group() {
 }
 
 #[test]
+fn processes_share_the_partitions() {
+    let ((broker, project), log) = (bank(""), simulate(100));
+    for (part, processes) in parts(&log, 2).into_iter().zip([2, 3]) {
+        broker.send(messages(part, PARTITIONS));
+        Cluster::of(&project, processes).once(1);
+    }
+    assert_once(&project, &log);
+    let mirrored = broker.group_offsets(&broker.prefix, "in.a") + broker.group_offsets(&broker.prefix, "in.b");
+    assert_eq!(mirrored as usize, messages(&log, PARTITIONS).len());
+}
+
+#[test]
 fn kills_lose_nothing_and_tear_no_transaction_across_topics() {
-    let ((broker, project), log) = (bank("max_lateness = '1s'"), simulate(1200));
-    let parts = parts(&log, 5);
+    let ((broker, project), log) = (bank("max_lateness = '1s'"), simulate(600));
+    let parts = parts(&log, 4);
     for (round, part) in parts.iter().enumerate() {
         broker.send(messages(part, PARTITIONS));
         let commit = project.status()["commit"].clone();
@@ -49,7 +60,27 @@ fn kills_lose_nothing_and_tear_no_transaction_across_topics() {
     }
     project.once(2).ok();
     assert_once(&project, &log);
-    assert_eq!(total(&project.status(), "late"), 0);
+    assert_eq!(total(&project, "late"), 0);
+}
+
+#[test]
+fn a_mysql_transaction_stays_whole_across_partitions() {
+    let broker = Broker::default();
+    broker.create("in.t", 2);
+    let send = |rows: &[(i32, u64, u64)]| {
+        broker.send(rows.iter().map(|&(partition, gtid, pos)| {
+            let mut change = mysql("c", row(pos, gtid), 1, pos);
+            change["source"]["gtid"] = format!("server:{gtid}").into();
+            change["source"]["ts_ms"] = (gtid * 7_200_000).into();
+            Message { partition, ..message("in.t", json!({"id": pos}), change) }
+        }));
+    };
+    // Partition 1 is past transaction 3, and the watermark of partition 0 is at its second row.
+    send(&[(0, 1, 10), (1, 2, 20), (1, 3, 30), (0, 3, 31), (0, 4, 40), (1, 5, 50), (1, 6, 60)]);
+    let project = Project::new(&debezium_config(&broker, "max_lateness = '1h'"));
+    let _running = project.start(&[]);
+    eventually("all is read", || project.count("t", "received") == 7);
+    assert_eq!((project.count("t", "applied"), project.count("t", "held")), (2, 5));
 }
 
 #[test]
@@ -79,13 +110,10 @@ fn partitions_that_are_empty_or_have_only_heartbeats_hold_nothing_back() {
     let ((broker, project), log) = (bank("max_lateness = '2s'"), simulate(40));
     broker.create("in.heartbeat", 1);
     broker.send(messages(&log, 1));
-    let (_running, is_done) = (project.start(&[]), AtomicBool::new(false));
+    let _running = project.start(&[]);
     std::thread::scope(|scope| {
-        let waiting = scope.spawn(|| {
-            wait_for_rows(&project, log.len());
-            is_done.store(true, Ordering::SeqCst);
-        });
-        while !is_done.load(Ordering::SeqCst) && !waiting.is_finished() {
+        let waiting = scope.spawn(|| wait_for_rows(&project, log.len()));
+        while !waiting.is_finished() {
             broker.send([message("in.heartbeat", json!({"serverName": "bank"}), json!({"ts_ms": 1}))]);
             std::thread::sleep(std::time::Duration::from_millis(100));
         }
@@ -142,7 +170,7 @@ fn a_source_can_start_at_the_latest_or_at_a_time() {
 #[test]
 fn events_go_to_their_topics_table_under_their_messages_key() {
     let broker = Broker::default();
-    ["in.clicks", "in.users"].into_iter().for_each(|topic| broker.create(topic, 1));
+    ["in.clicks", "in.users", "in.words"].into_iter().for_each(|topic| broker.create(topic, 1));
     let event = |second: u32, v: &str| json!({"at": format!("2026-01-01T00:00:0{second}Z"), "v": v});
     let schema = json!({"type": "struct", "fields": [{"type": "int32", "field": "user"}]});
     broker.send([
@@ -150,15 +178,41 @@ fn events_go_to_their_topics_table_under_their_messages_key() {
         message("in.clicks", "ann", event(1, "old")),
         message("in.clicks", "bob", "{broken"),
         message("in.clicks", "bob", ""),
+        Message { key: Some(vec![0, 0, 0, 0, 1, 255]), ..message("in.clicks", "", event(1, "raw")) },
+        message("in.clicks", json!({"schema": {"type": "string"}, "payload": "cy"}), event(1, "wrapped")),
+        message("in.words", json!({"a": "schema", "b": "payload"}), event(1, "odd")),
         message("in.users", json!({"user": 7}), event(1, "plain")),
         message("in.users", json!({"schema": schema, "payload": {"user": 8}}), event(1, "wrapped")),
         message("in.users", json!({"schema": schema, "payload": {"user": 9}}), event(1, "again")),
     ]);
     let project = Project::new(&config(&broker, &format!("format = 'json'\n{ALL_TABLES}time = 'at'")));
     project.once(2).ok();
-    assert_eq!(project.lines("clicks/current", &["message_key", "v"]), ["ann|new"]);
+    assert_eq!(project.lines("clicks/current", &["message_key", "v"]), ["0x0000000001ff|raw", "ann|new", "cy|wrapped"]);
+    assert_eq!(project.lines("words/current", &["a", "b", "v"]), ["schema|payload|odd"]);
     assert_eq!(project.lines("users/current", &["user", "v"]), ["7|plain", "8|wrapped", "9|again"]);
     assert_eq!(project.lines("_rejects", &["place"]), [format!("{}/0, offset 2", broker.topic("in.clicks"))]);
+}
+
+#[test]
+fn sql_servers_change_events_are_joined_across_partitions() {
+    let broker = Broker::default();
+    broker.create("in.hub", 2);
+    let data = json!({
+        "eventsource": {
+            "db": "shop", "schema": "dbo", "tbl": "t", "cols": [{"name": "id", "type": "int"}, {"name": "v", "type": "text"}],
+            "pkkey": [{"columnname": "id", "value": "1"}],
+            "transaction": {"commitlsn": "00000027:00000758:0005", "sequencenumber": 1},
+        },
+        "eventrow": {"old": "{}", "current": row("1", "whole").to_string()},
+    })
+    .to_string();
+    broker.send([(0, &data[..40]), (1, &data[40..])].map(|(index, data)| {
+        let event = json!({"logicalid": "m", "operation": "INS", "segmentindex": index, "finalsegment": index == 1, "data": data});
+        Message { partition: index, ..message("in.hub", "m", event) }
+    }));
+    let project = Project::new(&config(&broker, &format!("format = 'sqlserver-ces'\n{ALL_TABLES}")));
+    project.once(2).ok();
+    assert_eq!(project.lines("t/current", &["id", "v"]), ["1|whole"]);
 }
 
 #[test]

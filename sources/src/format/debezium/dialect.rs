@@ -66,7 +66,7 @@ pub(super) struct Located<'a> {
     pub time: Option<i64>,
     /// Empty when the message has none.
     pub position: &'a [u8],
-    /// A position at which its transaction is known to start.
+    /// A position at which its transaction is known to start, or with a GTID, its statement.
     pub transaction: Option<&'a [u8]>,
     pub continues_run: bool,
     pub ends_snapshot: bool,
@@ -79,7 +79,6 @@ pub(super) struct Log {
     stencils: Vec<Stencil>,
     position: Vec<u8>,
     upstream: String,
-    gtid: String,
 }
 
 impl Default for Log {
@@ -92,7 +91,6 @@ impl Default for Log {
             stencils: vec![Stencil::default(); STENCILS],
             position: Vec::new(),
             upstream: String::new(),
-            gtid: String::new(),
         }
     }
 }
@@ -106,6 +104,11 @@ impl<'a> Source<'a> {
     #[inline]
     pub fn set(&mut self, member: usize, text: &'a str) {
         self.0[member] = text;
+    }
+
+    #[inline]
+    pub fn gtid(&self) -> Option<&str> {
+        Some(self.text(Member::Gtid)).filter(|gtid| !gtid.is_empty())
     }
 
     #[inline]
@@ -242,16 +245,7 @@ impl Log {
         self.position.extend_from_slice(&pos.to_be_bytes());
         let statement_bytes = self.position.len();
         self.position.extend_from_slice(&source.number(Member::Row)?.unwrap_or(0).to_be_bytes());
-        // A decoder sees only some of a partition's chunks, so the first row of one may be in mid-transaction.
-        let gtid = source.text(Member::Gtid);
-        let starts_transaction = gtid.is_empty() || !self.gtid.is_empty() && self.gtid != gtid;
-        gtid.clone_into(&mut self.gtid);
-        Ok(starts_transaction.then_some(statement_bytes))
-    }
-
-    /// Forgets the row before, at the start of a chunk.
-    pub fn restart(&mut self) {
-        self.gtid.clear();
+        Ok(Some(statement_bytes))
     }
 }
 

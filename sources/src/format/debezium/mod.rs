@@ -72,11 +72,6 @@ impl Default for Parser {
 }
 
 impl Parser {
-    /// Forgets the message before, at the start of a chunk.
-    pub fn restart(&mut self) {
-        self.log.restart();
-    }
-
     /// `after` and `before` are scratch space.
     #[inline]
     pub(super) fn message<'a>(
@@ -191,6 +186,7 @@ fn emit<'a>(
     let located = log.locate(&envelope.source, op)?;
     if let Some(start) = located.transaction {
         output.reached(located.time, start);
+        envelope.source.gtid().inspect(|gtid| output.within(gtid, start));
     }
     let key = if key.is_bare() { without_names(output)? } else { key };
     if let Some(text) = envelope.unread_before {
