@@ -3,11 +3,12 @@
 //! It finds new partitions, and learns which offsets each has. That takes an answer from every leader, so it also
 //! shows whether a silent partition is idle or cut off.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use rdkafka::consumer::Consumer;
 use tidewell_model::Result;
 
 use super::{Backoff, Client, Config, Extents, PartitionId, lock};
@@ -80,6 +81,15 @@ impl Drop for Watcher {
     }
 }
 
+/// Left alone, the fetcher would learn of a topic's new partitions only at its next refresh, minutes later.
+fn introduce(fetcher: &Client, known: &Extents, extents: &Extents) -> Result<()> {
+    let grown: BTreeSet<_> = extents.keys().filter(|id| !known.contains_key(id)).map(|id| &id.topic).collect();
+    for topic in grown {
+        fetcher.consumer.fetch_metadata(Some(topic), SURVEY_EVERY_MAX)?;
+    }
+    Ok(())
+}
+
 fn watch(scout: &Client, fetcher: &Client, config: &Config, view: &Mutex<View>, stop: &Receiver<()>) {
     let (mut due, mut backoff) = (Instant::now() + SURVEY_EVERY, Backoff::default());
     let mut gone = Vec::new();
@@ -93,7 +103,8 @@ fn watch(scout: &Client, fetcher: &Client, config: &Config, view: &Mutex<View>, 
             continue;
         }
         lock(view).asking_since = Some(started);
-        let surveyed = survey(scout, config);
+        let known = lock(view).extents.clone();
+        let surveyed = survey(scout, config).and_then(|extents| introduce(fetcher, &known, &extents).map(|()| extents));
         let mut view = lock(view);
         view.asking_since = None;
         let wait = match surveyed {

@@ -45,6 +45,7 @@ fn a_partition_that_is_cut_off_is_not_idle() {
     mock.partition_leader(&broker.topic("in.b"), 0, Some(1)).unwrap();
     broker.send(messages(&b, 1));
     wait_for_rows(&project, log.len());
+    running.interrupt().ok();
     assert_once(&project, &log);
 }
 
@@ -84,13 +85,13 @@ fn offsets_lost_to_retention_stop_the_run_until_that_loss_is_accepted() {
     accept_losses(&broker, &project, 1);
     let running = project.start(&[]);
     wait_for_rows(&project, 3);
-    assert_eq!(project.lines("t/current", &["id"]), ["1", "2", "6"]);
     let next = broker.extent("in.t", 0).1;
     broker.relay.cut();
     insert(&broker, 7..9);
     broker.expire("in.t");
     broker.relay.mend();
     running.wait().fails(1, &[&lost_from(next), "\" = 2 }"]);
+    assert_eq!(project.lines("t/current", &["id"]), ["1", "2", "6"]);
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn partitions_that_are_empty_or_have_only_heartbeats_hold_nothing_back() {
     let ((broker, project), log) = (bank("max_lateness = '2s'"), simulate(40));
     broker.create("in.heartbeat", 1);
     broker.send(messages(&log, 1));
-    let _running = project.start(&[]);
+    let running = project.start(&[]);
     std::thread::scope(|scope| {
         let waiting = scope.spawn(|| wait_for_rows(&project, log.len()));
         while !waiting.is_finished() {
@@ -118,6 +118,7 @@ fn partitions_that_are_empty_or_have_only_heartbeats_hold_nothing_back() {
             std::thread::sleep(std::time::Duration::from_millis(100));
         }
     });
+    running.interrupt().ok();
     assert_once(&project, &log);
 }
 
@@ -138,10 +139,11 @@ fn markers_are_not_lag_and_aborted_messages_are_not_read() {
     send(parts[0]);
     project.once(2).ok();
     assert!(is_caught_up());
-    let _running = project.start(&[]);
+    let running = project.start(&[]);
     send(parts[1]);
     wait_for_rows(&project, log.len());
     eventually("no lag is left", is_caught_up);
+    running.interrupt().ok();
     assert_once(&project, &log);
 }
 
