@@ -90,7 +90,7 @@ impl Bucket {
     pub fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
         self.ask(Request::Put, key, async |path| {
             match self.client.put_opts(path, bytes.into(), PutMode::Create.into()).await {
-                Err(StoreError::AlreadyExists { .. }) => Ok(false),
+                Err(StoreError::AlreadyExists { .. } | StoreError::Precondition { .. }) => Ok(false),
                 created => created.map(|_| true),
             }
         })

@@ -27,6 +27,12 @@ pub(crate) fn base_of(commit: u64) -> u64 {
     (commit - 1) / BASE_EVERY * BASE_EVERY + 1
 }
 
+fn fenced(commit: u64) -> Error {
+    Error::new(format!("another writer has made commit {commit} to this lake"))
+        .detail("this run has stopped, and what it read since its last commit is not in the lake")
+        .hint("Run one pipeline for each lake.")
+}
+
 impl Lake {
     /// The commits whose records remain, in order.
     pub fn commits(&self) -> Result<Vec<u64>> {
@@ -92,7 +98,11 @@ impl Lake {
     /// Rows of `table` that were waiting for the watermark at a commit.
     pub fn held_rows(&self, table: &str, file: &DataFile) -> Result<ChangeBatch> {
         let path = format!("{}/{}", Part::Held.folder(table), file.name);
-        let bytes = self.store.get(&path)?.ok_or_else(|| Error::new(format!("{path} is missing")))?;
+        let Some(bytes) = self.store.get(&path)? else {
+            // The next commit removes it.
+            let later = self.commits()?.pop().filter(|last| Some(*last) > crate::encode::commit_of(&file.name));
+            return Err(later.map_or_else(|| Error::new(format!("{path} is missing")), fenced));
+        };
         ChangeBatch::decode(&bytes).context(|| format!("{path} is damaged"))
     }
 
@@ -144,13 +154,8 @@ impl Lake {
     /// The commit point, and the fence against a second writer.
     pub(crate) fn append(&self, record: &Record) -> Result<()> {
         let path = record_path(record.commit);
-        let fenced = || {
-            Error::new(format!("another writer has made commit {} to this lake", record.commit))
-                .detail("this run has stopped, and what it read since its last commit is not in the lake")
-                .hint("Run one pipeline for each lake.")
-        };
         if !self.create(&path, serde_json::to_vec(record)?.into())? {
-            return Err(fenced());
+            return Err(fenced(record.commit));
         }
         // Clean-up frees names from the oldest up. If it freed this one, the one before it is gone too.
         let is_stale = match record.commit {
@@ -159,7 +164,7 @@ impl Lake {
         };
         if is_stale {
             self.store.delete(&path)?;
-            return Err(fenced());
+            return Err(fenced(record.commit));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::HumanCount;
-use tidewell_dataflows::{Cluster, Control, Options, Outcome, Plan, SourcePlan};
+use tidewell_dataflows::{Cluster, Control, Options, Outcome, Plan, Progress, SourcePlan};
 use tidewell_model::record::{LakeState, SourceState};
 use tidewell_model::{Error, Result};
 use tidewell_sources::Order;
@@ -63,7 +63,12 @@ fn execute(plan: &Plan, options: &Options, metrics_address: Option<&str>) -> Res
     })?;
     let started = Instant::now();
     let outcome = terminal::with_progress(|| control.progress(), || tidewell_dataflows::run(plan, options, &control))?;
-    print(&summary(&outcome, control.progress().messages, started))
+    match control.progress() {
+        Progress { waiting: Some(_), .. } => {
+            print("Stopped while waiting. The next run goes on from the last commit.\n")
+        }
+        Progress { messages, .. } => print(&summary(&outcome, messages, started)),
+    }
 }
 
 fn summary(Outcome { before, after }: &Outcome, messages: u64, started: Instant) -> String {

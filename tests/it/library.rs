@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use serde_json::json;
-use tidewell::{Options, Plan, Program};
+use tidewell::{Cluster, Options, Plan, Program};
 
 use crate::support::messages::{jsonl, mssql};
+use crate::support::network::{SECRET, free_address};
 use crate::support::{Project, delta, lines};
 
 #[path = "../../examples/revenue_by_city.rs"]
@@ -22,6 +23,18 @@ const CONFIG: &str = "[lake]\npath = 'lake'\ncommit_rows = 20\n\
 fn run(project: &Project, workers: usize, program: Program) -> tidewell::Result<()> {
     let options = Options { once: true, workers, program: Some(program), ..Options::default() };
     tidewell::run(&Plan::load(&project.path("pipeline.toml"))?, &options, &Arc::default()).map(drop)
+}
+
+/// Each process of the cluster is a thread here.
+fn run_on_cluster(project: &Project, processes: usize, program: Program) {
+    let addresses: Vec<_> = (0..processes).map(|_| free_address()).collect();
+    let plan = Plan::load(&project.path("pipeline.toml")).unwrap();
+    let ran = tidewell_sinks::store::in_parallel(processes, &Vec::from_iter(0..processes), |process| {
+        let cluster = Some(Cluster::new(addresses.clone(), *process, SECRET.as_bytes())?);
+        let options = Options { once: true, workers: 1, program: Some(program.clone()), cluster, ..Options::default() };
+        tidewell::run(&plan, &options, &Arc::default())
+    });
+    ran.unwrap();
 }
 
 fn add_changes(project: &Project, rng: &mut Rng, round: u64) {
@@ -44,7 +57,7 @@ fn add_changes(project: &Project, rng: &mut Rng, round: u64) {
 fn revenue_by_city_equals_its_recomputation_at_every_commit() {
     let (project, rng) = (Project::new(CONFIG), &mut Rng::with_seed(1));
     let lake = Plan::load(&project.path("pipeline.toml")).unwrap().lake().unwrap();
-    for (round, workers) in [(0, 2), (1, 3), (2, 0), (3, 1)] {
+    for (round, workers) in [(0, 2), (1, 3), (2, 0), (3, 1), (4, 2)] {
         add_changes(&project, rng, round);
         // The program misses one round, and must catch up.
         if workers == 0 {
@@ -52,7 +65,10 @@ fn revenue_by_city_equals_its_recomputation_at_every_commit() {
             continue;
         }
         let first = lake.state().unwrap().commit + 1;
-        run(&project, workers, Arc::new(example::revenue_by_city)).unwrap();
+        match round {
+            4 => run_on_cluster(&project, workers, Arc::new(example::revenue_by_city)),
+            _ => run(&project, workers, Arc::new(example::revenue_by_city)).unwrap(),
+        }
         assert!(lake.state().unwrap().commit > first);
         for state in (first..=lake.state().unwrap().commit).map(|commit| lake.state_at(commit).unwrap()) {
             let read = |table: &str| {

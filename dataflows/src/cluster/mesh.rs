@@ -136,7 +136,8 @@ impl Mesh {
     }
 
     fn ending_for(&self, error: &Error) -> Ending {
-        let reason = format!("{} has stopped: {}", self.cluster.name(self.cluster.process), error.reason());
+        let cause = if error.fault() == Fault::Outage { error.summary() } else { error.reason() };
+        let reason = format!("{} has stopped: {cause}", self.cluster.name(self.cluster.process));
         let reason = reason.chars().take(REASON_CHARS_MAX).collect();
         match error.fault() {
             Fault::Outage => Ending::Outage(reason),

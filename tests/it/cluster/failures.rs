@@ -1,8 +1,8 @@
 //! Processes that die, pause, stop or fail.
 
 use super::Bank;
-use crate::support::Running;
 use crate::support::network::Cluster;
+use crate::support::{Running, eventually};
 
 const ONE_WORKER: [&str; 2] = ["--workers", "1"];
 
@@ -71,10 +71,12 @@ fn a_bad_message_in_any_process_stops_all_with_its_place() {
 #[test]
 fn of_two_clusters_on_one_lake_one_is_fenced() {
     let bank = Bank::new(7, 600);
+    bank.deliver(0, 2);
+    bank.project.once(1).ok();
     let mut clusters = [(); 2].map(|()| Cluster::of(&bank.project, 2).start_all(&ONE_WORKER));
     clusters.iter().for_each(|processes| processes[0].says("the cluster has formed"));
-    let delivered = bank.deliver(0, 1);
-    crate::support::eventually("one has stopped", || clusters.iter_mut().any(|processes| processes[0].has_ended()));
+    let delivered = bank.deliver(1, 2);
+    eventually("one has stopped", || clusters.iter_mut().any(|processes| processes[0].has_ended()));
     clusters.sort_by_key(|processes| processes[0].log().contains("another writer"));
     let [_winner, loser] = clusters;
     loser.into_iter().for_each(|process| process.wait().fails(1, &["another writer"]));

@@ -64,7 +64,8 @@ fn stray_connections_and_a_wrong_secret_harm_nothing() {
 
     let mistaken = bank.project.spawn(cluster.command(1, &ONCE).env("TIDEWELL_CLUSTER_SECRET", "not the same secret"));
     mistaken.says("is its TIDEWELL_CLUSTER_SECRET the same?");
-    assert!(!mistaken.interrupt().stderr.contains("not the same secret"));
+    let said = mistaken.interrupt().stderr;
+    assert!(said.contains("Stopped while waiting") && !said.contains("not the same secret"), "{said}");
     assert!(!bank.project.path("lake").exists());
 
     cluster.start(1, &ONCE).succeeds();

@@ -1,6 +1,7 @@
 //! Kafka in and out, over TCP. `docs/kafka.md` says how to run these against a real broker.
 
 mod avro;
+mod cluster;
 mod faults;
 mod security;
 mod sink;
