@@ -29,12 +29,15 @@ def duckdb_sql(*statements: str) -> Work:
 def clickhouse_job(files: str, out: str) -> Work:
     from chdb import session
 
+    connect: Any = session.Session
     row = "Tuple(id Int64, n Int64, status String, amount Decimal(12, 2), city String, note Nullable(String))"
     layout = f"before {row}, after {row}, source Tuple(commit_lsn String, change_lsn String, ts_ms Int64), op String"
-    values = ", ".join(f"if(op = 'd', before.{c}, after.{c}) AS {c}" for c in "id n status amount city note".split())
+    values = ", ".join(
+        f"if(op = 'd', before.{c}, after.{c}) AS {c}" for c in ["id", "n", "status", "amount", "city", "note"]
+    )
 
     def work() -> int:
-        db = session.Session()
+        db = connect()
         db.query(
             f"""CREATE TABLE history ENGINE = Memory AS
             SELECT {values}, op, source.ts_ms AS time, concat(source.commit_lsn, source.change_lsn) AS position
@@ -123,9 +126,8 @@ def polars_scan(path: str) -> Work:
     return lambda: len(pl.read_parquet(path) if path.endswith(".parquet") else pl.scan_delta(path).collect())
 
 
-TASKS: dict[str, Callable[..., Work]] = {
-    task.__name__: task for task in [duckdb_sql, clickhouse_job, polars_job, delta_job, delta_merges, polars_scan]
-}
+ALL: list[Callable[..., Work]] = [duckdb_sql, clickhouse_job, polars_job, delta_job, delta_merges, polars_scan]
+TASKS = {task.__name__: task for task in ALL}
 
 
 def main(task: str, rounds: str, *arguments: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 from datetime import datetime
 from pathlib import Path
@@ -95,6 +96,6 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     tidewell(tmp_path, "demo", ".")
     monkeypatch.chdir(tmp_path)
     for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        names = {}
-        exec(example, names)
+        (tmp_path / "example.py").write_text(example)
+        names = runpy.run_path("example.py")
         assert len(names["orders"]) in (600, 1800)
