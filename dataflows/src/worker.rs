@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tidewell_model::Result;
+use tidewell_model::{Error, Result};
 use tidewell_operators::Epoch;
 use tidewell_sources::Decoder;
 use timely::worker::Worker;
@@ -14,13 +14,14 @@ use crate::cut::Mark;
 use crate::graph::{self, Handles};
 use crate::intake::Next;
 use crate::parcel::{Json, Outbox, Seat};
-use crate::recovery;
 use crate::run::Shared;
 use crate::shard::Shard;
+use crate::{Control, recovery};
 
 pub(crate) fn work(worker: &mut Worker, shared: &Shared) {
     let Shared { plan, options, lake, state, control, .. } = shared;
     control.add_this_worker();
+    let _guard = FailOnPanic(control);
     let seat = Seat { index: worker.index(), peers: worker.peers(), threads: options.workers };
     let shard = Rc::new(RefCell::new(Shard::new(plan.clone(), options.limits, seat, lake.clone(), state.clone())));
     let mut handles = worker.dataflow(|scope| graph::build(scope, seat, &shard, shared));
@@ -28,6 +29,17 @@ pub(crate) fn work(worker: &mut Worker, shared: &Shared) {
     // Nothing is left to drain, and after a failure nothing may be.
     shard.borrow_mut().state = None;
     worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
+}
+
+/// A program's operator may panic, and the other workers would wait for this one for ever.
+struct FailOnPanic<'a>(&'a Control);
+
+impl Drop for FailOnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.ok::<()>(Err(Error::new("a worker panicked")));
+        }
+    }
 }
 
 fn feed(worker: &mut Worker, shared: &Shared, seat: Seat, shard: &RefCell<Shard>, handles: &mut Handles) -> Result<()> {

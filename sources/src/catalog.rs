@@ -52,8 +52,9 @@ impl Catalog {
         self.schemas.lock().expect("a panic ends the process")
     }
 
+    /// A table that a pattern matches exists from the first time that it is asked for, even if all its rows are bad.
     pub fn schema(&self, table: &str, spec: &TableSpec) -> Arc<Schema> {
-        self.schemas().get(table).cloned().unwrap_or_else(|| Arc::new(self.spec.first_schema(spec)))
+        self.schemas().entry(table.to_string()).or_insert_with(|| Arc::new(self.spec.first_schema(spec))).clone()
     }
 
     /// Grows a table's schema to hold `seen`.

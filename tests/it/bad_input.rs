@@ -175,3 +175,13 @@ fn a_lake_from_a_later_version_is_refused() {
     project.write("lake/_commits/00000000000000000001.json", "{\"format\": 2}");
     project.once(1).fails(1, &["format 2", "Upgrade"]);
 }
+
+#[test]
+fn a_pattern_can_match_a_table_whose_rows_are_all_bad() {
+    let project = Project::of_files("", "format = 'debezium'\non_error = 'reject'", "from = 'dbo.*'\nkey = ['no']");
+    for run in 1..3 {
+        project.append("in/a", &jsonl([&mssql("c", row(run, "a"), run)]));
+        project.once(2).ok();
+        assert_eq!(project.count("t", "rejected"), run);
+    }
+}
