@@ -123,10 +123,31 @@ def polars_scan(path: str) -> Work:
     """Reads all of a Delta table or a Parquet file."""
     import polars as pl
 
-    return lambda: len(pl.read_parquet(path) if path.endswith(".parquet") else pl.scan_delta(path).collect())
+    scan: Any = pl.scan_parquet if path.endswith(".parquet") else pl.scan_delta
+    return lambda: len(scan(path).select("id", "n", "status", "amount", "city", "note").collect())
 
 
-ALL: list[Callable[..., Work]] = [duckdb_sql, clickhouse_job, polars_job, delta_job, delta_merges, polars_scan]
+def as_delta_table(file: str, out: str) -> Work:
+    """Writes a Parquet file's rows as a Delta table of one version."""
+    import polars as pl
+
+    def work() -> int:
+        rows = pl.read_parquet(file)
+        rows.write_delta(out)
+        return len(rows)
+
+    return work
+
+
+ALL: list[Callable[..., Work]] = [
+    duckdb_sql,
+    clickhouse_job,
+    polars_job,
+    delta_job,
+    delta_merges,
+    polars_scan,
+    as_delta_table,
+]
 TASKS = {task.__name__: task for task in ALL}
 
 

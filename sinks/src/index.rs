@@ -9,11 +9,11 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::BooleanArray;
+use arrow::array::{Array, AsArray, BooleanArray};
 use arrow::buffer::BooleanBuffer;
 use foldhash::quality::RandomState;
 use tidewell_model::record::{DataFile, Part};
-use tidewell_model::{ChangeBatch, Comparer, History, Key, Position, Result, Schema, Seen, digests};
+use tidewell_model::{ChangeBatch, ColumnType, Comparer, History, Key, Position, Result, Schema, Seen, digests};
 
 use crate::{Lake, stored};
 
@@ -52,11 +52,34 @@ impl Summary {
         self.hashers[0].hash_one((batch.key(row), batch.position(row)))
     }
 
+    /// These hashes never leave the process or outlive a schema, so they can be of the values as they lie in memory.
     fn contents(&self, batch: &ChangeBatch) -> Result<Vec<u64>> {
-        let digests = digests(&batch.schema.columns, &batch.columns, batch.len())?.into_iter().enumerate();
-        Ok(digests
-            .map(|(row, digest)| self.hashers[1].hash_one((batch.key(row), batch.position(row), digest)))
-            .collect())
+        let hasher = &self.hashers[1];
+        let mut hashes: Vec<_> =
+            (0..batch.len()).map(|row| hasher.hash_one((batch.key(row), batch.position(row)))).collect();
+        for (index, array) in
+            batch.columns.iter().enumerate().filter(|(_, array)| array.logical_null_count() < array.len())
+        {
+            let rows = hashes.iter_mut().enumerate().filter(|(row, _)| array.null_count() == 0 || array.is_valid(*row));
+            if let Some(texts) = array.as_string_opt::<i32>() {
+                rows.for_each(|(row, hash)| *hash = hasher.hash_one((*hash, index, texts.value(row))));
+            } else if let Some(width) = array.data_type().primitive_width() {
+                let data = array.to_data();
+                let bytes = &data.buffers()[0][data.offset() * width..];
+                rows.for_each(|(row, hash)| *hash = hasher.hash_one((*hash, index, &bytes[row * width..][..width])));
+            } else {
+                let digests = digests(&batch.schema.columns[index..=index], std::slice::from_ref(array), batch.len())?;
+                rows.for_each(|(row, hash)| *hash = hasher.hash_one((*hash, index, digests[row])));
+            }
+        }
+        Ok(hashes)
+    }
+
+    fn add(&mut self, rows: &ChangeBatch) -> Result<()> {
+        for (row, contents) in self.contents(rows)?.into_iter().enumerate() {
+            self.rows.insert(self.identity(rows, row), contents);
+        }
+        Ok(())
     }
 }
 
@@ -86,13 +109,32 @@ impl HistoryIndex {
         }
     }
 
+    /// Adds a file that was just written from `rows`. Among files that are being summarised, it will need to be too.
+    pub fn add_written(&mut self, file: &Arc<DataFile>, rows: &ChangeBatch) -> Result<()> {
+        let overlaps =
+            |indexed: &Indexed| indexed.is_summarised && rows_within(rows, &indexed.positions).len() * 2 > rows.len();
+        let is_due = self.summary.quiet_lookups <= 2 && self.files.values().any(overlaps);
+        self.add(file);
+        if let Some(indexed) = self.files.get_mut(&file.name).filter(|_| is_due) {
+            indexed.is_summarised = true;
+            self.summary.add(rows)?;
+        }
+        Ok(())
+    }
+
     pub fn remove(&mut self, name: &str) {
         self.files.remove(name);
     }
 
     pub fn set_schema(&mut self, schema: &Arc<Schema>) {
-        // Widening an event's id changes its position.
-        if schema.event.is_some() && *schema != self.schema {
+        // Widening changes how values hash, and an event's position.
+        if self
+            .schema
+            .columns
+            .iter()
+            .zip(&schema.columns)
+            .any(|(old, new)| old.kind != new.kind && old.kind != ColumnType::Unknown)
+        {
             self.forget_summary();
         }
         self.schema = schema.clone();
@@ -110,10 +152,7 @@ impl HistoryIndex {
         {
             for stored in self.lake.open(&self.folder, &indexed.file)?.read(None, None)? {
                 let rows = stored::to_changes(&stored?, &self.schema)?;
-                let rows = rows.filter(|row| rows.key(row).shard(self.shard.1) == self.shard.0)?;
-                for (row, contents) in self.summary.contents(&rows)?.into_iter().enumerate() {
-                    self.summary.rows.insert(self.summary.identity(&rows, row), contents);
-                }
+                self.summary.add(&rows.filter(|row| rows.key(row).shard(self.shard.1) == self.shard.0)?)?;
             }
             indexed.is_summarised = true;
         }

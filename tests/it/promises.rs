@@ -174,3 +174,18 @@ fn a_whole_replay_adds_no_row() {
     assert_eq!(versions(&project), before);
     assert_ledger(&project, &[log.clone(), log].concat());
 }
+
+/// Enough overlapping files for look-ups to turn to the summary in memory, which must tell conflicts too.
+#[test]
+fn shuffled_input_is_deduplicated_exactly() {
+    let rng = &mut Rng::with_seed(4);
+    let log = simulate(rng, 3000, 50);
+    let mut delivered = disorder(rng, &log, 1_000_000);
+    let conflicts: Vec<_> = delivered[..50].iter().map(|change| Change { amount: 1000, ..change.clone() }).collect();
+    let project = bank("commit_rows = 2500", "max_lateness = 0");
+    delivered.extend_from_within(..3000);
+    project.write("in/0", debezium_lines(delivered.iter().chain(&conflicts)));
+    project.once(1).ok();
+    assert_lake(&project.path("lake"), &log);
+    assert_eq!(project.count("a", "rejected") + project.count("b", "rejected"), 50);
+}

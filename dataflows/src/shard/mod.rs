@@ -242,7 +242,7 @@ impl Shard {
                 batch = fill(&batch, &context)?;
             }
             let file = self.writer.history(&table.name, &batch, is_late)?;
-            table.history.add(&file);
+            table.history.add_written(&file, &batch)?;
             table.report.history.push(file);
             if !table.schema.key().is_empty() {
                 table.winners.offer(&batch);
@@ -318,6 +318,10 @@ impl Shard {
                 let rows: Vec<_> = added.iter().map(|id| rows[(id - first_id.get()) as usize]).collect();
                 let batch = ChangeBatch::gather(&table.schema, &batches, &rows)?;
                 let file = self.writer.current(&table.name, &batch)?;
+                // A large file is stored while the next is encoded. Small ones go together.
+                if file.bytes > 1 << 20 {
+                    self.writer.send()?;
+                }
                 if self.watched.contains(&table.name) {
                     watched.push(CurrentChange {
                         table: table.name.clone(),

@@ -48,7 +48,10 @@ pub fn commits(scale: Scale) -> Result<Chart> {
     }
     bench.start("snapshot", &["--out", "fresh"])?.wait()?;
     let rows = bench.state()?.tables["t"].current.iter().map(|file| file.live_rows() as usize).sum();
-    for (name, path) in [("current", "lake/t/current"), ("one fresh Parquet file", "fresh/t.parquet")] {
+    peers::run("as_delta_table", 1, &[bench.path("fresh/t.parquet"), bench.path("fresh/delta")])?;
+    for (name, path) in
+        [("current", "lake/t/current"), ("fresh Delta table", "fresh/delta"), ("fresh Parquet file", "fresh/t.parquet")]
+    {
         chart.add(
             "Scan by Polars at the end (ms)",
             "",

@@ -90,4 +90,4 @@ pub fn in_parallel<T: Sync, R: Send>(
 }
 
 /// How many storage operations to have waiting at once. They spend their time on the disk or the network.
-pub(crate) const REQUESTS_MAX: usize = 8;
+pub(crate) const REQUESTS_MAX: usize = 32;
