@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use arrow::array::{DynComparator, make_comparator};
 use arrow::compute::SortOptions;
 
-use crate::{BEFORE, ChangeBatch, Result};
+use crate::{BEFORE, ChangeBatch, Result, same_name};
 
 /// Compares rows of two batches that have one schema.
 pub struct Comparer<'a> {
@@ -18,8 +18,9 @@ impl<'a> Comparer<'a> {
     pub fn new(left: &'a ChangeBatch, right: &'a ChangeBatch) -> Result<Self> {
         let mut columns = Vec::new();
         for (index, column) in left.schema.columns.iter().enumerate() {
-            // Old values are a by-product: turning `keep_before` on must not make conflicts of repeats.
-            if column.name != BEFORE && !left.columns[index].data_type().is_null() {
+            // A change to `keep_before` or `exclude` must not make conflicts of repeats.
+            let is_uneven = left.schema.uneven.iter().any(|name| same_name(name, &column.name));
+            if column.name != BEFORE && !is_uneven && !left.columns[index].data_type().is_null() {
                 let comparator = make_comparator(&left.columns[index], &right.columns[index], SortOptions::default())?;
                 columns.push((index, comparator));
             }

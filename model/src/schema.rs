@@ -1,5 +1,7 @@
 //! A table's columns, and what identifies and orders its rows.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::types::{find_column, join_columns};
@@ -25,6 +27,10 @@ pub struct Schema {
     /// Set for app events. One deletes its key when each of these columns has one of its values.
     pub delete_when: Option<Vec<(String, Vec<String>)>>,
     pub columns: Vec<Column>,
+    /// The config's `exclude`, in lower case.
+    pub excluded: BTreeSet<String>,
+    /// Columns that were excluded, in whole or in part, for only some of the rows. They tell no rows apart.
+    pub uneven: BTreeSet<String>,
 }
 
 /// The columns that order app events.
@@ -96,6 +102,8 @@ impl Schema {
             key: self.key.clone().or_else(|| other.key.clone()),
             event: self.event.clone().or_else(|| other.event.clone()),
             delete_when: self.delete_when.clone(),
+            excluded: self.excluded.clone(),
+            uneven: self.uneven.clone(),
             columns,
         })
     }

@@ -16,7 +16,12 @@ use crate::{Period, Table, threads};
 pub fn rebuild(lake: &Lake, configured: impl Fn(&str) -> Option<Schema>) -> Result<LakeState> {
     let state = lake.state()?;
     let mut staged = Staged::default();
-    for mut table in Table::all(lake, &state)? {
+    // A table with no row is left for the next run, which reads its source again if the rules have changed.
+    let has_rows = |table: &Table| {
+        let ledger = state.tables[table.name].ledger;
+        ledger.applied + ledger.held > 0
+    };
+    for mut table in Table::all(lake, &state)?.into_iter().filter(has_rows) {
         if let Some(rules) =
             configured(table.name).filter(|rules| rules.delete_when.is_some() && table.schema.delete_when.is_some())
         {

@@ -1,10 +1,11 @@
 //! Which lake tables a source feeds, and their schemas so far. A process's decoders share it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tidewell_model::{
-    Column, ColumnType, Context, Error, EventOrder, META_COLUMNS, Origin, Result, Schema, same_name, same_names,
+    Column, ColumnType, Context, Error, EventOrder, META_COLUMNS, Origin, Result, Schema, nanos_column, same_name,
+    same_names,
 };
 
 use crate::{Order, SourceSpec, TableSpec};
@@ -114,6 +115,8 @@ impl SourceSpec {
             delete_when: (!self.format.is_changes())
                 .then(|| table.delete_when.iter().map(|(name, values)| (column_name(name), values.clone())).collect()),
             columns: table.columns.iter().filter(|(name, _)| !table.excludes(name)).map(declared).collect(),
+            excluded: table.exclude.iter().map(|name| name.to_lowercase()).collect(),
+            uneven: BTreeSet::new(),
         };
         let unknown = schema.key().iter().cloned().chain(id).map(|name| (name, ColumnType::Unknown, Origin::Inferred));
         let time = time.map(|name| (name, ColumnType::TimestampTz, Origin::Declared));
@@ -142,6 +145,17 @@ impl SourceSpec {
             ))
             .hint("Run `tidewell rebuild` to make them again under the new rule, or set the rule back."));
         }
+        for name in stored.excluded.symmetric_difference(&wanted.excluded) {
+            if self.order == Order::Event && wanted.event.is_none() {
+                return Err(Error::new(format!(
+                    "its events have no `id`, so excluding {name:?} or not makes them others"
+                ))
+                .hint("Set `exclude` back, or give the table a new name to load it afresh."));
+            }
+            let parent = name.split('.').next().unwrap_or(name);
+            stored.uneven.extend([column_name(name), nanos_column(name), column_name(parent)]);
+        }
+        stored.excluded.clone_from(&wanted.excluded);
         // The config has the last word, and a column that it no longer declares keeps its type.
         for column in stored.columns.iter_mut().filter(|column| column.origin == Origin::Declared) {
             column.origin = Origin::Described;

@@ -128,6 +128,48 @@ fn an_excluded_column_reaches_no_file() {
 }
 
 #[test]
+fn a_change_of_exclude_leaves_repeats_repeats() {
+    let event = |id: u8| json!({"id": id, "at": "2026-01-01", "pin": 1, "user": {"name": "n", "token": "t"}});
+    let config = |rules: &str| files_config("", "format = 'json'", &format!("key = ['id']\ntime = 'at'\n{rules}"));
+    let project = Project::new("");
+    for (round, exclude) in [(1, ""), (2, "'pin', 'user.token'"), (3, "")] {
+        project.write("pipeline.toml", config(&format!("id = 'id'\nexclude = [{exclude}]")));
+        project.write(&format!("in/{round}"), jsonl(&(1..=round).map(event).collect::<Vec<_>>()));
+        project.once(2).ok();
+    }
+    assert_eq!(["applied", "duplicate", "rejected"].map(|name| project.count("t", name)), [3, 3, 0]);
+
+    let project = Project::new(&config(""));
+    project.write("in/a", jsonl([&event(1)]));
+    project.once(1).ok();
+    project.write("pipeline.toml", config("exclude = ['pin']"));
+    project.once(1).fails(2, &["no `id`", "new name"]);
+}
+
+#[test]
+fn check_names_what_the_input_lacks() {
+    let rules =
+        "exclude = ['pin', 'card_numbr', 'user.token']\ncolumns = { amont = 'int64' }\ndelete_when = { typ = 'x' }";
+    let project = Project::of_files("", "format = 'json'", &format!("{EVENTS}\n{rules}"));
+    project.write("in/a", jsonl([&json!({"id": 1, "at": "2026-01-01", "pin": 1, "user": {"token": "t"}})]));
+    let said = project.command("check", &[]).ok();
+    let lacking = ["pin", "card_numbr", "user.token", "amont", "typ"].map(|name| said.contains(&format!("{name:?}")));
+    assert_eq!(lacking, [false, true, false, true, true], "{said}");
+}
+
+#[test]
+fn rows_rejected_for_a_wrong_key_are_read_again_after_a_rebuild() {
+    let config = |key: &str| files_config("", "format = 'json'", &format!("key = ['{key}']\ntime = 'at'"));
+    let project = Project::new(&config("di"));
+    project.write("in/a", jsonl([&json!({"id": 1, "at": "2026-01-01"})]));
+    project.once(1).ok();
+    project.write("pipeline.toml", config("id"));
+    project.command("rebuild", &[]).ok();
+    project.once(1).ok();
+    assert_eq!(project.lines("t/current", &["id"]), ["1"]);
+}
+
+#[test]
 fn input_past_a_limit_is_refused() {
     let wide: serde_json::Map<_, _> = (0..5000).map(|column| (format!("c{column}"), 1.into())).collect();
     for (input, words) in [
