@@ -45,10 +45,13 @@ impl Mirror {
     /// Keeps the reads and deletes that change something, with each read turned into an insert or an update.
     /// A row that does not fit the table has no key, and is kept so that it gets rejected.
     pub fn compare(&mut self, table: &Arc<Table>, entries: Vec<Entry>) -> Result<Vec<(Option<Key>, Entry)>> {
-        let mut changes = Vec::new();
+        let (mut changes, mut misfits) = (Vec::new(), Vec::new());
         for (identity, entry) in self.identify(table, entries)? {
             let op = match (identity, entry.op) {
-                (None, op) => Some(op),
+                (None, op) => {
+                    misfits.push(Entry::read(entry.row.only(&table.places(&table.key))));
+                    Some(op)
+                }
                 (Some((key, _)), Op::Delete) => self.rows.remove(&key).map(|_| Op::Delete),
                 (Some((key, digest)), _) => match self.rows.insert(key, Known { digest, is_seen: true }) {
                     Some(known) => (known.digest != digest).then_some(Op::Update),
@@ -57,6 +60,8 @@ impl Mirror {
             };
             changes.extend(op.map(|op| (identity.map(|(key, _)| key), Entry { op, ..entry })));
         }
+        // The table still has those keys, so their last good versions must not be taken for deleted.
+        self.keys(table, misfits)?.into_iter().for_each(|key| self.see(key));
         Ok(changes)
     }
 

@@ -60,6 +60,15 @@ impl Row {
         }
     }
 
+    /// A copy that is null in all but these places.
+    pub fn only(&self, places: &[usize]) -> Self {
+        let cell = |(place, cell): (usize, &ColumnData<'static>)| match places.contains(&place) {
+            true => cell.clone(),
+            false => ColumnData::Bit(None),
+        };
+        Self(self.0.iter().enumerate().map(cell).collect())
+    }
+
     pub fn is_null(&self, index: usize) -> bool {
         self.value(index) == Value::Null
     }
