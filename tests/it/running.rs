@@ -71,7 +71,7 @@ fn a_silent_file_does_not_hold_the_others_back() {
 
 #[test]
 fn a_late_row_is_marked_and_loses_to_a_newer_one() {
-    let project = following("");
+    let project = Project::of_files("", DEBEZIUM, KEYED);
     project.write("in/a", jsonl([&mssql("u", row(1, "new"), 100)]));
     project.once(1).ok();
     project.append("in/a", &jsonl([&mssql("c", row(1, "old"), 1), &mssql("c", row(2, "only"), 2)]));
@@ -151,7 +151,7 @@ fn a_table_added_later_gets_what_was_read_before() {
 
 #[test]
 fn a_restart_finishes_a_commit_that_was_not_published() {
-    let project = following("");
+    let project = Project::of_files("", DEBEZIUM, KEYED);
     project.write("in/a", inserts(1..4));
     project.once(1).ok();
     std::fs::remove_dir_all(project.path("lake/t/current/_delta_log")).unwrap();

@@ -21,7 +21,7 @@ fn a_full_load_records_only_real_changes() {
 #[test]
 fn a_row_that_is_rejected_keeps_its_last_good_version() {
     let mut shop = Shop::new(&format!("{ORDERS} INSERT INTO orders VALUES (1, '7')"));
-    shop.configure("mode = \"full\"", &["orders\ncolumns = { item = \"int64\" }"]);
+    shop.configure("mode = \"full\"\non_error = \"reject\"", &["orders\ncolumns = { item = \"int64\" }"]);
     shop.run();
     assert_says(&shop.apply("UPDATE orders SET item = 'seven'"), &["_rejects"]);
     assert_eq!(shop.current("orders", "id, item"), ["1|7"]);
