@@ -8,7 +8,7 @@ use tidewell_model::{ChangeBatch, Error, Op, Result, Schema};
 use tidewell_sinks::store::in_parallel;
 use tidewell_sinks::{Committer, Lake, Staged, TableFiles, Writer, stored};
 
-use crate::newest::Version;
+use crate::newest::{ByKey, Version, pick};
 use crate::{Period, Table, threads};
 
 /// Rebuilds every table in one commit. `configured` gives what today's config says of a table: the key and
@@ -37,6 +37,35 @@ pub fn rebuild(lake: &Lake, configured: impl Fn(&str) -> Option<Schema>) -> Resu
 }
 
 impl Table<'_> {
+    /// Refuses a `key` or a `delete_when` that history can't answer.
+    fn require_stored_rules(&self, newest: &ByKey<Version>) -> Result<()> {
+        let refuse =
+            |what: String| Err(Error::usage(what).hint("Set it back, or give the table a new name to load it afresh."));
+        // A field inside an object has a column only if a config named it when the rows came.
+        let is_stored = |name: &str| self.schema.find(name).is_some();
+        for (name, _) in self.schema.delete_when.iter().flatten().filter(|(name, _)| !is_stored(name)) {
+            if name.split_once('.').is_some_and(|(parent, _)| is_stored(parent)) {
+                return refuse(format!("`delete_when` of {} can't use {name:?}: it is not a stored column", self.name));
+            }
+        }
+        // Rows that lack the key all have the same one, and the newest of them may be a delete.
+        let (identity, columns) = self.identity();
+        let picks = pick(&newest.files, newest.iter().map(|(_, version)| (version, ())));
+        in_parallel(threads(), &picks, |picked| {
+            for stored in self.fetch(picked, Some(&columns))? {
+                let rows = stored::to_changes(&stored, &identity)?;
+                let is_lacking = |name: &&String| {
+                    identity.find(name).is_none_or(|index| rows.columns[index].logical_null_count() > 0)
+                };
+                if let Some(name) = identity.key().iter().find(is_lacking) {
+                    return refuse(format!("column {name:?} can't be the key of {}: some rows lack it", self.name));
+                }
+            }
+            Ok(())
+        })
+        .map(drop)
+    }
+
     fn rebuilt_files(&self, commit: u64) -> Result<TableFiles> {
         let new_writer = || {
             let mut writer = Writer::new(self.lake.clone(), (0, 1));
@@ -45,25 +74,17 @@ impl Table<'_> {
         };
         let all = Period::default();
         let newest = self.by_key::<Version>(&all)?;
-        let current =
-            in_parallel(threads(), &newest.live(&self.floor(&all)), |picked| {
-                let parts = self
-                    .fetch(picked, None)?
-                    .iter()
-                    .map(|stored| stored::to_changes(stored, &self.schema))
-                    .collect::<Result<Vec<_>>>()?;
-                let (rows, mut writer) = (ChangeBatch::concat(&self.schema, &parts)?, new_writer());
-                if let Some(name) = self.schema.key().iter().find(|name| {
-                    self.schema.find(name).is_none_or(|index| rows.columns[index].logical_null_count() > 0)
-                }) {
-                    return Err(Error::usage(format!(
-                        "column {name:?} can't be the key of {}: some rows lack it",
-                        self.name
-                    )));
-                }
-                let file = writer.current(self.name, &rows)?;
-                writer.sync().map(|()| (file, RoaringTreemap::new()))
-            })?;
+        self.require_stored_rules(&newest)?;
+        let current = in_parallel(threads(), &newest.live(&self.floor(&all)), |picked| {
+            let parts = self
+                .fetch(picked, None)?
+                .iter()
+                .map(|stored| stored::to_changes(stored, &self.schema))
+                .collect::<Result<Vec<_>>>()?;
+            let (rows, mut writer) = (ChangeBatch::concat(&self.schema, &parts)?, new_writer());
+            let file = writer.current(self.name, &rows)?;
+            writer.sync().map(|()| (file, RoaringTreemap::new()))
+        })?;
         let deleted: Vec<_> = newest.iter().filter(|(_, version)| version.op == Op::Delete).collect();
         let mut writer = new_writer();
         let tombstones = deleted

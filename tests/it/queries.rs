@@ -180,3 +180,24 @@ fn rebuild_applies_a_changed_rule() {
     );
     project.command("verify", &[]).ok();
 }
+
+#[test]
+fn rebuild_refuses_a_rule_that_history_cannot_answer() {
+    let config = |rules: &str| files_config("", "format = 'json'", &format!("id = 'n'\ntime = 'at'\n{rules}"));
+    let project = Project::new(&config("key = ['n']"));
+    let events = [
+        json!({"n": 1, "at": "2026-01-01", "user": 1, "device": {"id": 1}}),
+        json!({"n": 2, "at": "2026-01-02", "kind": "off", "device": {"id": 2}}),
+    ];
+    project.write("in/0", jsonl(&events));
+    project.once(1).ok();
+    for (rules, column) in [
+        ("key = ['device.id']\ndelete_when = { kind = 'off' }", "device.id"),
+        ("key = ['user']\ndelete_when = { kind = 'off' }", "user"),
+        ("key = ['n']\ndelete_when = { 'device.id' = '2' }", "device.id"),
+    ] {
+        project.write("pipeline.toml", config(rules));
+        project.command("rebuild", &[]).fails(2, &[column, "new name"]);
+    }
+    assert_eq!(project.lines("t/current", &["n"]), ["1", "2"]);
+}
