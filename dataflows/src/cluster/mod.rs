@@ -7,6 +7,7 @@
 //! 4. When the run ends or fails in any process, that one tells the others why, and all reach one verdict (`mesh`).
 //!    After an outage they go back to step 1. Nothing but the lake is carried over.
 
+mod inputs;
 mod join;
 mod link;
 mod mesh;

@@ -89,6 +89,8 @@ fn processes_that_disagree_say_on_what() {
     both_refuse(&elsewhere, &ONCE, "config differs");
     other.project.write("pipeline.toml", format!("# The same, but for its folder.\n{}", config.replace(" = ", "=")));
     both_refuse(&elsewhere, &ONCE, "does not see the lake");
+    std::fs::remove_dir_all(other.project.path("in")).unwrap();
+    both_refuse(&elsewhere, &ONCE, "and this one sees in/");
     assert_eq!(bank.project.status()["commit"], 0);
 }
 
