@@ -27,7 +27,7 @@ pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, 
         is_named(name) || table.schema.upstream.as_ref().is_some_and(is_matched) && table.schema.source == spec.name
     });
     let mut source = state.sources.get(&spec.name).cloned().unwrap_or_default();
-    for (name, table) in tables.clone().filter(|(_, table)| table.ledger.applied + table.ledger.held > 0) {
+    for (name, table) in tables.clone().filter(|(_, table)| table.ledger.has_rows()) {
         let Some(old) = state.sources.get(&table.schema.source) else { continue };
         if old.ordering != ordering {
             return Err(Error::usage(format!("table {name} no longer fits its lake"))
@@ -40,8 +40,7 @@ pub(crate) fn fit(spec: &SourceSpec, state: &LakeState) -> Result<(SourceState, 
     let (mut stored, mut starts_afresh) = (Vec::new(), false);
     for (name, table) in tables {
         let entry = (name.clone(), table.schema.clone());
-        let is_misfit =
-            table.ledger.applied + table.ledger.held == 0 && Catalog::new(spec.clone(), [entry.clone()]).is_err();
+        let is_misfit = !table.ledger.has_rows() && Catalog::new(spec.clone(), [entry.clone()]).is_err();
         starts_afresh |= is_misfit;
         stored.extend((!is_misfit).then_some(entry));
     }

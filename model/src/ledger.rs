@@ -23,6 +23,11 @@ impl Ledger {
         self.received == self.applied + self.duplicate + self.rejected + self.held
     }
 
+    /// Whether the lake keeps any row of the table, in history or held.
+    pub fn has_rows(&self) -> bool {
+        self.applied + self.held > 0
+    }
+
     /// What happened after `earlier`. `held` is a level, not a total, so it stays as it is.
     pub fn since(&self, earlier: &Self) -> Self {
         Self {

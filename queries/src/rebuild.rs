@@ -17,10 +17,7 @@ pub fn rebuild(lake: &Lake, configured: impl Fn(&str) -> Option<Schema>) -> Resu
     let state = lake.state()?;
     let mut staged = Staged::default();
     // A table with no row is left for the next run, which reads its source again if the rules have changed.
-    let has_rows = |table: &Table| {
-        let ledger = state.tables[table.name].ledger;
-        ledger.applied + ledger.held > 0
-    };
+    let has_rows = |table: &Table| state.tables[table.name].ledger.has_rows();
     for mut table in Table::all(lake, &state)?.into_iter().filter(has_rows) {
         if let Some(rules) =
             configured(table.name).filter(|rules| rules.delete_when.is_some() && table.schema.delete_when.is_some())
