@@ -64,8 +64,13 @@ pub fn ask<T>(reports: &Reports, serve: impl Fn(), mut request: impl FnMut(Durat
             Ok(answer) => return Ok(answer),
             Err(error) => failure = error,
         }
-        std::thread::sleep(deadline.saturating_duration_since(Instant::now()).min(Duration::from_millis(500)));
+        // One serving is brief, and may not get past the log lines that `debug` queues beside an error.
+        let pause_ends = deadline.min(Instant::now() + Duration::from_millis(500)) + Duration::from_millis(50);
         serve();
+        while Instant::now() < pause_ends {
+            std::thread::sleep(Duration::from_millis(1));
+            serve();
+        }
         let had_trouble = trouble.is_some();
         trouble = reports.take_trouble().filter(|new| !had_trouble || new.is_refusal()).or(trouble);
         if had_trouble || trouble.as_ref().is_some_and(Trouble::is_refusal) {
