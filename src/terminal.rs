@@ -7,6 +7,7 @@ use std::time::Duration;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use tidewell_dataflows::Progress;
 use tidewell_model::Error;
+use tidewell_sources::counted;
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -69,7 +70,7 @@ pub fn with_progress<T>(progress: impl Fn() -> Progress + Send, work: impl FnOnc
                 BAR.set_style(if bytes_left > 0 { &reading } else { &following }.clone());
                 BAR.set_length(bytes_read + bytes_left);
                 BAR.set_position(bytes_read);
-                BAR.set_message(format!("{} messages, commit {}", HumanCount(messages), lake.commit));
+                BAR.set_message(format!("{}, commit {}", counted(HumanCount(messages), "message"), lake.commit));
             }
             BAR.finish_and_clear();
         });

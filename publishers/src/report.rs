@@ -7,7 +7,7 @@ use tidewell_model::Result;
 use tidewell_model::record::LakeState;
 use tidewell_sinks::Lake;
 use tidewell_sources::kafka::Client;
-use tidewell_sources::{Finding, Health};
+use tidewell_sources::{Finding, Health, counted};
 
 use crate::Sink;
 use crate::progress::Progress;
@@ -19,7 +19,7 @@ impl Sink {
         let tables = tables.filter(|table| self.config.takes(table));
         let topics: BTreeSet<_> = tables.map(|table| self.config.topic_of(table)).collect();
         let finding = |topic: &String| match known.get(topic) {
-            Some(partitions) => Finding::fine(format!("topic {topic}, with {partitions} partitions")),
+            Some(partitions) => Finding::fine(format!("topic {topic}, with {}", counted(partitions, "partition"))),
             None => Finding::warning(format!("there is no topic {topic}"))
                 .hint("Create it, unless the broker makes topics on demand."),
         };

@@ -8,6 +8,7 @@ use arrow::compute::{SortOptions, interleave_record_batch, prep_null_mask_filter
 use tidewell_model::{ChangeBatch, Column, ColumnType, Error, Op, Origin, Result, Schema, cast, sort_rows};
 use tidewell_sinks::store::in_parallel;
 use tidewell_sinks::stored;
+use tidewell_sources::counted;
 
 use crate::output::Output;
 use crate::{Destination, Period, Table, threads};
@@ -73,7 +74,8 @@ impl Table<'_> {
     fn parse_key(&self, key: &[String]) -> Result<(ArrayRef, ChangeBatch)> {
         let names = self.schema.key();
         if key.len() != names.len() {
-            return Err(Error::usage(format!("the key of {} is {names:?}, so give {} values", self.name, names.len())));
+            let values = counted(names.len(), "value");
+            return Err(Error::usage(format!("the key of {} is {names:?}, so give {values}", self.name)));
         }
         let (mut columns, mut values) = (Vec::new(), Vec::new());
         for (name, text) in names.iter().zip(key) {

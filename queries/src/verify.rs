@@ -5,6 +5,7 @@ use tidewell_model::record::Part;
 use tidewell_model::{ChangeBatch, Key, Result, digests};
 use tidewell_sinks::store::in_parallel;
 use tidewell_sinks::{needs_rebuild, stored};
+use tidewell_sources::counted;
 
 use crate::newest::Version;
 use crate::{Period, Table, threads};
@@ -28,7 +29,7 @@ impl Table<'_> {
         let rows =
             in_parallel(threads(), &self.files(&all), |file| Ok(self.open(file)?.rows() as u64))?.iter().sum::<u64>();
         if rows != ledger.applied || !ledger.balances() {
-            problems.push(format!("history has {rows} rows, and the ledger says {ledger:?}"));
+            problems.push(format!("history has {}, and the ledger says {ledger:?}", counted(rows, "row")));
         }
         for part in [Part::History, Part::Current] {
             if !self.lake.has_log_entry(self.name, self.stored, part)? {
@@ -57,12 +58,15 @@ impl Table<'_> {
             }
         }
         let counts = [
-            (expected.len(), "are missing from current"),
-            (extra, "should not be in current"),
-            (differing, "differ from history's newest"),
+            (expected.len(), "lacks", ""),
+            (extra, "has", " that it should not"),
+            (differing, "has", " unlike history's newest"),
         ];
         problems.extend(
-            counts.iter().filter(|(rows, _)| *rows > 0).map(|(rows, problem)| format!("{rows} rows {problem}")),
+            counts
+                .iter()
+                .filter(|(rows, ..)| *rows > 0)
+                .map(|(rows, verb, rest)| format!("current {verb} {}{rest}", counted(rows, "row"))),
         );
         Ok((count, problems))
     }

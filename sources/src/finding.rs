@@ -27,6 +27,20 @@ pub struct Health {
     pub fields: serde_json::Value,
 }
 
+impl Health {
+    /// A source in a `state` that `error` accounts for.
+    pub fn troubled(state: &str, error: &Error) -> Self {
+        let detail = error.reason();
+        Self { fields: serde_json::json!({"state": state, "detail": detail}), lines: vec![state.to_string(), detail] }
+    }
+}
+
+/// As in "1 row" and "2 rows".
+pub fn counted(count: impl Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
 impl Finding {
     pub fn fine(message: impl Display) -> Self {
         Self { severity: Severity::Fine, ..Self::problem(message) }

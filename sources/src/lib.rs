@@ -21,7 +21,7 @@ mod stitch;
 pub use catalog::{Catalog, table_name};
 pub use connector::{Chunk, Commit, Connector, CurrentRows, Offsets, Opening, Partition, Payload, Rows};
 pub use decoder::{Decoded, Decoder, Sample, Stretch};
-pub use finding::{Finding, Health, Severity};
+pub use finding::{Finding, Health, Severity, counted};
 pub use format::change_table::lsn;
 pub use format::{Layout, MESSAGE_BYTES_MAX, Messages};
 pub use setting::{Secret, Span};

@@ -4,15 +4,14 @@ use indicatif::HumanCount;
 use tidewell_dataflows::{Plan, SourcePlan};
 use tidewell_model::{Error, Result};
 use tidewell_queries::Table;
-use tidewell_sources::{Finding, Severity};
+use tidewell_sources::{Finding, Severity, counted};
 
 use super::print;
 
 fn conclude(problems: usize) -> Result<()> {
     match problems {
         0 => Ok(()),
-        1 => Err(Error::new("found 1 problem")),
-        _ => Err(Error::new(format!("found {problems} problems"))),
+        _ => Err(Error::new(format!("found {}", counted(problems, "problem")))),
     }
 }
 
@@ -62,7 +61,8 @@ pub fn verify(plan: &Plan) -> Result<()> {
     for table in Table::all(&lake, &state)? {
         let (rows, problems) = table.verify().unwrap_or_else(|error| (0, vec![error.summary()]));
         if problems.is_empty() {
-            print(&format!("ok    {}: {} current rows follow from history\n", table.name, HumanCount(rows)))?;
+            let rows = counted(HumanCount(rows), "row");
+            print(&format!("ok    {}: current follows from history, with {rows}\n", table.name))?;
         }
         problems.iter().try_for_each(|problem| print(&format!("FAIL  {}: {problem}\n", table.name)))?;
         count += problems.len();

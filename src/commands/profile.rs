@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 use indicatif::HumanCount;
 use tidewell_dataflows::{Plan, SourcePlan};
 use tidewell_model::{ChangeBatch, Op, Result};
-use tidewell_sources::Order;
+use tidewell_sources::{Order, counted};
 
 use super::print;
 use crate::terminal;
@@ -78,7 +78,7 @@ impl Profile {
             self.lateness.get((distinct.saturating_sub(1) as f64 * share).ceil() as usize).copied().unwrap_or(0)
         };
         let spell = |amount: u64| match self.lacks_times {
-            true => format!("{} rows", HumanCount(amount)),
+            true => counted(HumanCount(amount), "row"),
             false => format!("{:?}", Duration::from_millis(amount.div_ceil(1000))),
         };
         let mut rows = vec![

@@ -6,11 +6,12 @@ use indicatif::HumanCount;
 use tidewell_dataflows::Plan;
 use tidewell_model::{Context, Result};
 use tidewell_queries::{Destination, Mode, Period, Point, Table};
+use tidewell_sources::counted;
 
 use super::print;
 
 fn report(path: &Path, rows: u64) -> Result<()> {
-    print(&format!("{}: {} rows\n", path.display(), HumanCount(rows)))
+    print(&format!("{}: {}\n", path.display(), counted(HumanCount(rows), "row")))
 }
 
 pub fn snapshot(plan: &Plan, out: &Path, as_of: Option<Point>, only: &[String]) -> Result<()> {

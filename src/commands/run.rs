@@ -7,7 +7,7 @@ use indicatif::HumanCount;
 use tidewell_dataflows::{Cluster, Control, Options, Outcome, Plan, Progress, SourcePlan};
 use tidewell_model::record::{LakeState, SourceState};
 use tidewell_model::{Error, Result};
-use tidewell_sources::Order;
+use tidewell_sources::{Order, counted};
 
 use super::{print, status};
 use crate::cli::RunArgs;
@@ -82,19 +82,19 @@ fn summary(Outcome { before, after }: &Outcome, messages: u64, started: Instant)
     let grown = |count| total(after, count).saturating_sub(total(before, count));
     let (skipped, unreadable) = (grown(|source| source.skipped), grown(|source| source.unreadable));
     if skipped > 0 {
-        text += &format!("{} messages held no row for these tables.\n", HumanCount(skipped));
+        text += &format!("{} held no row for these tables.\n", counted(HumanCount(skipped), "message"));
     }
     let rejected = unreadable + ledgers.iter().map(|(_, ledger)| ledger.rejected).sum::<u64>();
     if rejected > 0 {
         text += &format!(
-            "{} rejected rows are in the lake's _rejects table, each with its reason.\n",
-            HumanCount(rejected)
+            "{} went to the lake's _rejects table, which says why.\n",
+            counted(HumanCount(rejected), "rejected row")
         );
     }
     let seconds = started.elapsed().as_secs_f64();
     text + &format!(
-        "Read {} messages in {seconds:.2} s. The lake is at commit {}.\n",
-        HumanCount(messages),
+        "Read {} in {seconds:.2} s. The lake is at commit {}.\n",
+        counted(HumanCount(messages), "message"),
         after.commit
     )
 }

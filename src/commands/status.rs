@@ -33,10 +33,7 @@ pub fn status(plan: &Plan, as_json: bool) -> Result<()> {
 /// The lake's status is worth having even when its source can't be asked.
 fn health(plan: &Plan, source: &SourcePlan, state: &LakeState) -> Option<Health> {
     let health = tidewell_dataflows::inspect(plan, source, state).and_then(|mut connector| connector.health());
-    health.unwrap_or_else(|error| {
-        let fields = json!({"state": "unknown", "detail": error.reason()});
-        Some(Health { lines: vec!["unknown".to_string(), error.reason()], fields })
-    })
+    health.unwrap_or_else(|error| Some(Health::troubled("unknown", &error)))
 }
 
 /// A heading, and a row for each table.

@@ -7,7 +7,7 @@ use tidewell_model::{Error, Result};
 
 use super::{Extents, Kafka};
 use crate::format::{Registered, unframed};
-use crate::{Connector, Finding, Format, Health, Payload};
+use crate::{Connector, Finding, Format, Health, Payload, counted};
 
 /// How many partitions `status` lists.
 const SHOWN_MAX: usize = 5;
@@ -20,7 +20,8 @@ impl Kafka {
     pub(super) fn findings(&self) -> Result<Vec<Finding>> {
         let (_, extents) = self.connect()?;
         let topics: BTreeSet<_> = extents.keys().map(|id| &id.topic).collect();
-        let mut findings = vec![Finding::fine(format!("{} topics, with {} partitions", topics.len(), extents.len()))];
+        let size = format!("{}, with {}", counted(topics.len(), "topic"), counted(extents.len(), "partition"));
+        let mut findings = vec![Finding::fine(size)];
         let unmatched = self.config.topics.iter().filter(|pattern| {
             glob::Pattern::new(pattern).is_ok_and(|pattern| !topics.iter().any(|topic| pattern.matches(topic)))
         });
@@ -34,16 +35,12 @@ impl Kafka {
 
     /// How far the lake is behind each partition.
     pub(super) fn lag(&self) -> Health {
-        let troubled = |state: &str, error: Error| Health {
-            lines: vec![state.to_string(), error.reason()],
-            fields: json!({"state": state, "detail": error.reason()}),
-        };
         let extents = match self.connect() {
             Ok((_, extents)) => extents,
-            Err(error) => return troubled("unavailable", error),
+            Err(error) => return Health::troubled("unavailable", &error),
         };
         if let Err(error) = self.refuse_losses(&extents) {
-            return troubled("messages lost", error);
+            return Health::troubled("messages lost", &error);
         }
         let next = |id, start| self.cursors.get(id).map_or(start, |cursor| cursor.next.max(start));
         let mut lags: Vec<_> =
@@ -53,7 +50,7 @@ impl Kafka {
         let partitions: Map<_, _> = lags.iter().map(|(id, lag)| (id.to_string(), (*lag).into())).collect();
         lags.sort_by_key(|(_, lag)| -lag);
         let worst = lags.iter().take(SHOWN_MAX).filter(|(_, lag)| *lag > 0).map(|(id, lag)| format!("{id} by {lag}"));
-        let heading = if lag == 0 { state.to_string() } else { format!("{state} by {lag} messages") };
+        let heading = if lag == 0 { state.to_string() } else { format!("{state} by {}", counted(lag, "message")) };
         Health {
             lines: [heading].into_iter().chain(worst).collect(),
             fields: json!({"state": state, "lag_messages": lag, "partitions": partitions}),

@@ -17,7 +17,7 @@ use super::scan::{self, Scan};
 use super::table::{self, Table, key_text};
 use super::{Config, Mode};
 use crate::catalog::column_name;
-use crate::{Catalog, CurrentRows, Finding, Offsets};
+use crate::{Catalog, CurrentRows, Finding, Offsets, counted};
 
 /// The keys of this many differences are kept, to show a few of those that remain.
 const EXAMPLES_KEPT: usize = 1000;
@@ -113,7 +113,7 @@ fn report(table: &Table, is_cdc: bool, rows: usize, excused: usize, differences:
     if differences.is_empty() {
         let later =
             if excused > 0 { format!(", but for {excused} that changed after the last commit") } else { String::new() };
-        return Finding::fine(format!("table {name} equals the {rows} rows of {source}{later}"));
+        return Finding::fine(format!("table {name} equals the {} of {source}{later}", counted(rows, "row")));
     }
     let count = |op| differences.values().filter(|(found, _)| *found == op).count();
     let mut examples: Vec<_> = differences.values().filter_map(|(_, example)| example.as_deref()).collect();

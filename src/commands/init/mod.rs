@@ -10,7 +10,7 @@ use std::path::Path;
 
 use tidewell_dataflows::Plan;
 use tidewell_model::{ChangeBatch, ColumnType, Error, Origin, Result, Schema};
-use tidewell_sources::Format;
+use tidewell_sources::{Format, counted};
 
 use self::guess::Guesses;
 
@@ -82,7 +82,8 @@ fn sample(found: &Found, by_arrival: bool) -> Result<BTreeMap<String, ChangeBatc
         }
         (true, None) => return Err(Error::new("the source has no rows to look at")),
         (false, Some(reject)) => {
-            tracing::warn!("{} messages can't be read, such as {}: {}", rejects.len(), reject.place, reject.reason)
+            let count = counted(rejects.len(), "message");
+            tracing::warn!("{count} can't be read, such as {}: {}", reject.place, reject.reason)
         }
         (false, None) => {}
     }

@@ -16,7 +16,7 @@ fn run(keys: &str) -> Ended {
     let ended = project.once(1);
     let said = format!("{ended:?}");
     assert!([PASSWORD, TOKEN, WRONG].iter().all(|secret| !said.contains(secret)), "{said}");
-    assert_eq!(ended.code == Some(0), said.contains("Read 1 messages"), "{said}");
+    assert_eq!(ended.code == Some(0), said.contains("Read 1 message in"), "{said}");
     ended
 }
 

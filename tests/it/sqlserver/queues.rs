@@ -106,7 +106,7 @@ fn a_bad_message_is_set_aside() {
         ["N'<xml/>'", "N'{\"id\": \"one\"}'", "N'{\"other\": 1}'", "N'{\"_table\": \"dbo.items\"}'", "'{\"ID\": 1}'"];
     let sends = bodies.map(|body| format!("SEND ON CONVERSATION @dialog ({body});")).concat();
     let printed = shop.apply(&format!("INSERT INTO orders VALUES (1, 'a'); {SEND} {sends}"));
-    assert_says(&printed, &["3 rejected rows", "1 messages held no row"]);
+    assert_says(&printed, &["3 rejected rows", "1 message held no row"]);
     assert_eq!(
         (shop.history(), shop.sql.run("SELECT COUNT(*) FROM tidewell")),
         (vec!["insert|1|a".into()], vec!["0".into()])
@@ -134,7 +134,7 @@ fn keys_from_a_kafka_topic_are_read_back_once() {
         message(1, Some(r#"{"id": 2}"#), None),
         message(1, None, Some("not JSON")),
     ]);
-    assert_says(&shop.run(), &["1 rejected rows"]);
+    assert_says(&shop.run(), &["1 rejected row went"]);
     assert_eq!(sorted(shop.history()), ["delete|2|b", "read|1|a", "read|2|b", "update|1|c"]);
     assert_says(&shop.apply("UPDATE orders SET item = 'd'"), &["Nothing new"]);
     let _running = shop.start();
