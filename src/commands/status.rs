@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use tidewell_dataflows::{Plan, SourcePlan};
 use tidewell_model::record::{Files, LakeState, Table};
 use tidewell_model::{Ledger, Result};
-use tidewell_sources::Health;
+use tidewell_sources::{Health, counted};
 
 use super::print;
 use crate::terminal;
@@ -70,7 +70,17 @@ fn to_text(state: &LakeState) -> String {
         row.push(lag(table).map_or("-".to_string(), |lag| HumanDuration(lag).to_string()));
     }
     let time = state.time.to_rfc3339_opts(SecondsFormat::Secs, true);
-    format!("Commit {} at {time}, {} ago\n\n{}", state.commit, HumanDuration(age(state.time)), terminal::table(&rows))
+    let mut text = format!(
+        "Commit {} at {time}, {} ago\n\n{}",
+        state.commit,
+        HumanDuration(age(state.time)),
+        terminal::table(&rows)
+    );
+    for (name, source) in state.sources.iter().filter(|(_, source)| source.unreadable > 0) {
+        let count = counted(HumanCount(source.unreadable), "unreadable message");
+        text += &format!("\nSource {name} also has {count} in _rejects, too broken to name a table.\n");
+    }
+    text
 }
 
 fn to_json(state: &LakeState) -> Result<Value> {

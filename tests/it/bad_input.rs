@@ -226,4 +226,8 @@ fn a_pattern_can_match_a_table_whose_rows_are_all_bad() {
         project.once(2).ok();
         assert_eq!(project.count("t", "rejected"), run);
     }
+    assert!(!project.command("status", &[]).ok().contains("unreadable"));
+    project.append("in/a", "oops\n");
+    project.once(2).ok();
+    assert!(project.command("status", &[]).ok().contains("Source s also has 1 unreadable message in"));
 }
