@@ -24,6 +24,8 @@ fn a_config_mistake_names_its_key_and_line_and_writes_nothing() {
         ("", DEBEZIUM, "key = ['id']\nexclude = ['ID']", ["line 11", "tables.t.exclude", "\"id\""]),
         ("", DEBEZIUM, "[tables.'../up']\nsource = 's'", ["line 10", "tables.../up", "name"]),
         ("", DEBEZIUM, "[tables.u]\nsource = 'other'", ["line 11", "tables.u.source", "other"]),
+        ("", DEBEZIUM, "key = 'id'", ["line 10", "tables.t.key", "a list in square brackets"]),
+        ("storage = 'hunter2'", DEBEZIUM, KEYED, ["line 3", "lake.storage", ": expected a table"]),
         ("", DEBEZIUM, "key = [", ["pipeline.toml", "line 1", ""]),
     ] {
         let project = Project::of_files(lake, source, table);

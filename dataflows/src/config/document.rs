@@ -84,8 +84,6 @@ impl<'a> Document<'a> {
     fn report(&self, span: Range<usize>, key: &str, problem: impl Display) -> Error {
         let line = 1 + self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
         let key = if key.is_empty() { String::new() } else { format!(", at {key}") };
-        let problem =
-            problem.to_string().replace("unknown field", "unknown key").replace("missing field", "missing key");
         Error::usage(format!("{}, line {line}{key}: {problem}", self.path.display()))
     }
 }
@@ -95,7 +93,19 @@ impl Section<'_> {
         let Self { document, table } = self;
         let whole = table.span();
         T::deserialize(table.into_deserializer())
-            .map_err(|error| document.error_in(error.span().unwrap_or(whole), error.message()))
+            .map_err(|error| document.error_in(error.span().unwrap_or(whole), reworded(error.message())))
+    }
+}
+
+/// Serde's `message` in TOML's words, and without a value of the wrong type, which may be a password.
+fn reworded(message: &str) -> String {
+    let expected = message.strip_prefix("invalid type: ").and_then(|rest| rest.rsplit_once(", expected "));
+    match expected.map(|(_, expected)| expected) {
+        Some("a sequence") => "expected a list in square brackets, as in [\"a\"] or [\"a\", \"b\"]".to_string(),
+        Some(kind) if kind == "a map" || kind.starts_with("struct ") => "expected a table".to_string(),
+        Some("a string") => "expected a string in quotes".to_string(),
+        Some(kind) => format!("expected {kind}"),
+        None => message.replace("unknown field", "unknown key").replace("missing field", "missing key"),
     }
 }
 
