@@ -195,6 +195,7 @@ fn what_is_ambiguous_names_the_setting() {
             "id;at;v\n1;2026-01-01;1,234\n",
             "decimal_mark",
         ),
+        ("csv", EVENTS, "A title\nid,when\n1,2026-01-01\n", "the columns [\"at\"]"),
         ("json", EVENTS, "{\"id\":1,\"at\":1767225600}\n", "timestamptz(s)"),
         (
             "debezium",

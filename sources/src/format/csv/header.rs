@@ -78,8 +78,13 @@ impl Header {
         if lines.is_empty() || lines.len() <= TITLE_LINES_MAX && ending != Ending::Settled {
             return Ok(None);
         }
-        Err(Error::new(format!("no line near the top is a header with the columns {wanted:?}"))
-            .hint("Give the file a header, or correct the names in the config."))
+        let lacks = |(_, line): &(usize, &str)| {
+            let names = best_split(line).1;
+            Vec::from_iter(wanted.iter().filter(|wanted| !names.iter().any(|name| is_or_holds(name, wanted))))
+        };
+        let lacking = lines.iter().map(lacks).min_by_key(Vec::len).unwrap_or_default();
+        Err(Error::new(format!("no line near the top is a header with the columns {lacking:?}"))
+            .hint("Give the file a header, or correct `key`, `id` or `time` in the config."))
     }
 
     fn new(mut names: Vec<String>, dialect: Dialect, is_change_table: bool) -> Result<Self> {
