@@ -10,7 +10,7 @@ use tidewell_model::record::{self, DataFile, Files, Floor, LakeState, Part};
 use tidewell_model::{ChangeBatch, Column, Error, Position, Result, Schema, same_name};
 use tidewell_sinks::{Lake, StoredFile, stored};
 
-use crate::point::{Cover, Moment};
+use crate::point::{Cover, Log, Moment};
 use crate::{Period, Point};
 
 pub struct Table<'a> {
@@ -78,13 +78,16 @@ impl<'a> Table<'a> {
 
     /// Refuses a point that means nothing for this table, rather than give an empty answer.
     pub(crate) fn check(&self, period: &Period) -> Result<()> {
-        let lacks_times =
-            || self.stored.history.iter().any(|file| file.span.as_ref().is_some_and(|span| span.times.is_none()));
+        let spans = || self.stored.history.iter().filter_map(|file| file.span.as_ref());
         let problem = period.points().find_map(|point| match point {
-            Point::Time(_) if lacks_times() => Some("its rows carry no time".to_string()),
-            Point::Log { .. } if self.schema.delete_when.is_some() => {
+            Point::Time(_) if spans().any(|span| span.times.is_none()) => Some("its rows carry no time".to_string()),
+            Point::Log(..) if self.schema.delete_when.is_some() => {
                 Some("it has app events, which have no log position".to_string())
             }
+            Point::Log(given, _) => match Log::of(&spans().next()?.positions.start) {
+                Some(log) => (log != *given).then(|| format!("it takes {}, not {}", log.example(), given.example())),
+                None => Some("its rows have no log position".to_string()),
+            },
             Point::Commit(commit) if *commit > self.last_commit => {
                 Some(format!("the last commit is {}", self.last_commit))
             }
@@ -132,7 +135,7 @@ impl<'a> Table<'a> {
         })?;
         let column = |point: &Point| match point {
             Point::Time(_) => stored::TIME,
-            Point::Log { .. } => stored::POSITION,
+            Point::Log(..) => stored::POSITION,
             Point::Commit(_) => stored::COMMIT,
         };
         let columns: Vec<_> = period.points().map(|point| column(point).to_string()).collect();

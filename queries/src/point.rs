@@ -11,12 +11,42 @@ use tidewell_sources::lsn;
 pub enum Point {
     /// Source time, in UTC microseconds.
     Time(i64),
-    /// Some bytes of a log position, and where in it they stand.
-    Log {
-        start: usize,
-        bytes: Vec<u8>,
-    },
+    /// The bytes of a log position that start at [`Log::start`].
+    Log(Log, Vec<u8>),
     Commit(u64),
+}
+
+/// Whose log a position is in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Log {
+    SqlServer,
+    Postgres,
+    MySql,
+}
+
+impl Log {
+    /// Tells by the length of a stored position. In a table with no key, most are 16 bytes longer.
+    pub(crate) fn of(position: &[u8]) -> Option<Self> {
+        match position.len() {
+            21 | 27 | 37 | 43 => Some(Self::SqlServer),
+            19 | 35 => Some(Self::Postgres),
+            23 | 39 => Some(Self::MySql),
+            _ => None,
+        }
+    }
+
+    /// Where a stored position has the part that users know. PostgreSQL's follows that of the transaction before.
+    fn start(self) -> usize {
+        FIRST_GENERATION.len() + if self == Self::Postgres { size_of::<u64>() } else { 0 }
+    }
+
+    pub(crate) fn example(self) -> &'static str {
+        match self {
+            Self::SqlServer => "a SQL Server LSN such as 00000027:00000758:0005",
+            Self::Postgres => "a PostgreSQL LSN such as 0/16B3748",
+            Self::MySql => "a MySQL binlog position such as binlog.000002:808",
+        }
+    }
 }
 
 /// What a point is compared with.
@@ -31,21 +61,20 @@ impl FromStr for Point {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let log = |skipped: usize, bytes: Vec<u8>| Self::Log { start: FIRST_GENERATION.len() + skipped, bytes };
         let commit = || Some(Self::Commit(text.strip_prefix("commit:")?.parse().ok()?));
         let time = || Some(Self::Time(chrono::DateTime::parse_from_rfc3339(text).ok()?.timestamp_micros()));
-        let sql_server = || Some(log(0, lsn(text).filter(|_| text.len() >= 20)?.to_vec()));
+        let sql_server = || Some(Self::Log(Log::SqlServer, lsn(text).filter(|_| text.len() >= 20)?.to_vec()));
         let postgres = || {
             let half = |hex| u32::from_str_radix(hex, 16).ok().map(u64::from);
             let lsn = text
                 .split_once('/')
                 .map_or_else(|| text.parse().ok(), |(high, low)| Some(half(high)? << 32 | half(low)?))?;
-            Some(log(size_of::<u64>(), lsn.to_be_bytes().to_vec()))
+            Some(Self::Log(Log::Postgres, lsn.to_be_bytes().to_vec()))
         };
         let mysql = || {
             let (file, pos) = text.rsplit_once('.')?.1.split_once(':')?;
-            Some(log(
-                0,
+            Some(Self::Log(
+                Log::MySql,
                 [&file.parse::<u32>().ok()?.to_be_bytes()[..], &pos.parse::<u64>().ok()?.to_be_bytes()].concat(),
             ))
         };
@@ -63,7 +92,7 @@ impl Point {
     fn place(&self, moment: Moment) -> Ordering {
         match self {
             Self::Time(time) => moment.time.cmp(&Some(*time)),
-            Self::Log { start, bytes } => moment.position.iter().skip(*start).take(bytes.len()).cmp(bytes),
+            Self::Log(log, bytes) => moment.position.iter().skip(log.start()).take(bytes.len()).cmp(bytes),
             Self::Commit(commit) => moment.commit.cmp(commit),
         }
     }
@@ -72,7 +101,7 @@ impl Point {
     fn places(&self, span: &Span) -> (Ordering, Ordering) {
         let (first, last) = (&span.positions.start[..], &span.positions.end[..]);
         // Bounds on whole positions bound a part of them only if all before that part is the same.
-        if matches!(self, Self::Log { start, .. } if first.get(..*start) != last.get(..*start)) {
+        if matches!(self, Self::Log(log, _) if first.get(..log.start()) != last.get(..log.start())) {
             return (Ordering::Less, Ordering::Greater);
         }
         let first = Moment { time: span.times.map(|times| times.0), position: first, commit: span.commits.0 };

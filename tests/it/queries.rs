@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tidewell_testkit::workload::{Change, assert_lake, assert_rows, debezium_lines, disorder, expected, simulate};
 
 use crate::promises::{Seed, bank};
-use crate::support::messages::{jsonl, mssql, postgres, row};
+use crate::support::messages::{jsonl, mssql, mysql, postgres, row};
 use crate::support::{Project, delta, files_config, joined, lines, read};
 
 fn changes(project: &Project, table: &str, mode: &str, period: &[&str]) -> Vec<Value> {
@@ -117,7 +117,33 @@ fn commits_and_truncates_are_points_too() {
     assert_eq!(project.command("explain", &["t", "2"]).ok().matches("current").count(), 1);
     project.command("explain", &["t", "x"]).fails(2, &["int64"]);
     project.command("snapshot", &["--out", "out", "--as-of", "commit:9"]).fails(2, &["last commit is 3"]);
+    project.command("snapshot", &["--out", "out", "--as-of", "binlog.1:1"]).fails(2, &["takes a PostgreSQL LSN"]);
     project.command("changes", &["u"]).fails(2, &["no table \"u\""]);
+}
+
+#[test]
+fn a_position_of_another_database_is_refused() {
+    let points = ["00000027:00000001:0001", "0/1", "binlog.000001:1"];
+    let line = |message: Value| jsonl([&message]);
+    for (source, input, own) in [
+        ("format = 'debezium'", line(mssql("c", row(1, "a"), 1)), points[0]),
+        ("format = 'sqlserver-cdc'", format!("__$start_lsn,__$operation,id\n0x{:020},2,1\n", 1), points[0]),
+        ("format = 'debezium'", line(postgres("c", row(1, "a"), 1)), points[1]),
+        ("format = 'debezium'", line(mysql("c", row(1, "a"), 1, 1)), points[2]),
+        ("format = 'debezium'\norder = 'arrival'", line(mssql("c", row(1, "a"), 1)), ""),
+    ] {
+        for key in ["key = ['id']", "key = []"] {
+            let project = Project::of_files("", source, key);
+            project.write("in/0", &input);
+            project.once(1).ok();
+            for point in points {
+                match project.command("changes", &["t", "--to", point]) {
+                    ended if point == own => assert!(ended.ok().contains("insert")),
+                    ended => ended.fails(2, &["table t has no such point"]),
+                }
+            }
+        }
+    }
 }
 
 #[test]
