@@ -71,7 +71,9 @@ impl Table<'_> {
         };
         let all = Period::default();
         let newest = self.by_key::<Version>(&all)?;
-        self.require_stored_rules(&newest)?;
+        if self.schema != self.stored.schema {
+            self.require_stored_rules(&newest)?;
+        }
         let current = in_parallel(threads(), &newest.live(&self.floor(&all)), |picked| {
             let parts = self
                 .fetch(picked, None)?
