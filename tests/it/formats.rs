@@ -306,6 +306,19 @@ fn init_prints_a_config_that_runs() {
 }
 
 #[test]
+fn the_types_that_init_suggests_are_those_that_a_run_gives() {
+    let project = Project::empty();
+    project.write("e.csv", "event_id,user_id,at,due\n1,1,2026-01-01 10:00:00,2026-01-02 10:00:00\n");
+    let config = project.tidewell(&["init", "e.csv"]).ok();
+    assert!(config.contains("at = \"timestamptz\"") && config.contains("due = \"timestamp\""), "{config}");
+    let (start, columns) = config.split_once("[tables.e.columns]").unwrap();
+    for config in [start.to_string(), format!("{start}[tables.e.columns]{}", columns.replace("\n# ", "\n"))] {
+        project.write("pipeline.toml", config);
+        project.once(1).ok();
+    }
+}
+
+#[test]
 fn profile_measures_disorder_and_writes_nothing() {
     use crate::support::messages::{mssql, row};
     let project = Project::of_files("", "format = 'debezium'", "key = ['id']");

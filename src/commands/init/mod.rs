@@ -131,6 +131,10 @@ fn table_section(name: &str, schema: &Schema, guesses: &Guesses) -> String {
     );
     for column in schema.columns.iter().filter(|column| !column.name.starts_with('_')) {
         text += &match (guesses.timestamps.get(&column.name), &column.kind) {
+            // It is what an undeclared `time` would be, and a lake that has that can't take a `timestamp` later.
+            _ if guesses.time.as_ref() == Some(&column.name) => {
+                format!("{} = \"timestamptz\"  # a time with no zone is taken as UTC\n", bare(&column.name))
+            }
             (Some(kind), _) => format!("{} = \"{kind}\"\n", bare(&column.name)),
             (_, ColumnType::Unknown | ColumnType::Struct(_)) => continue,
             (_, ColumnType::Int53) if column.origin == Origin::Inferred && guess::is_named_as_time(&column.name) => {
