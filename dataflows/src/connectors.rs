@@ -66,7 +66,7 @@ impl ConnectorConfig {
                 Box::new(Files::new(config.clone(), &plan.folder, plan.lake_path(), spec.clone(), opening)?)
             }
             Self::Kafka(config) => Box::new(Kafka::new(config, spec, opening)?),
-            Self::SqlServer(config) => Box::new(SqlServer::new(config, spec, opening)?),
+            Self::SqlServer(config) => Box::new(SqlServer::new(config, &plan.folder, spec, opening)?),
         })
     }
 }

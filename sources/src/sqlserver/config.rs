@@ -1,12 +1,14 @@
 //! A `sqlserver` source's own settings.
 
 use std::num::NonZero;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use chrono_tz::Tz;
 use serde::Deserialize;
 use tidewell_model::{Error, Result};
 
+use super::connection_string;
 use super::sql::ObjectName;
 use crate::{Secret, Span, TableSpec, kafka};
 
@@ -33,6 +35,9 @@ pub struct Config {
     overlap: Option<Span>,
     queue: Option<String>,
     pub(super) kafka: Option<kafka::Config>,
+    /// Where relative paths start.
+    #[serde(skip)]
+    folder: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -57,6 +62,10 @@ impl Mode {
 impl Config {
     pub(super) fn for_connection(connection: Secret) -> Self {
         Self { connection, ..Self::default() }
+    }
+
+    pub(super) fn in_folder(&self, folder: &Path) -> Self {
+        Self { folder: folder.into(), ..self.clone() }
     }
 
     /// The first key that is wrong, and why.
@@ -105,12 +114,15 @@ impl Config {
     }
 
     pub(super) fn driver_settings(&self) -> Result<tiberius::Config> {
-        // The driver's message could quote a part of the password.
-        tiberius::Config::from_ado_string(self.connection.expose()).map_err(|_| {
-            Error::usage("expected a connection string, as in \"Server=HOST,1433;Database=NAME;User Id=…\"")
-                .hint("Put a value that has `;` or `=` in single quotes.")
-                .hint("Give only one of the `TrustServerCertificate` settings.")
-        })
+        let text = self.connection.expose();
+        let (settings, authorities) = (parse(text)?, connection_string::settings(text, &["TrustServerCertificateCA"]));
+        let Some(authority) = authorities.last() else { return Ok(settings) };
+        // The driver would look in the working directory, and a folder that is not ASCII can't go in the string.
+        let mut others = text.to_string();
+        authorities.iter().rev().for_each(|setting| others.replace_range(setting.whole.clone(), ""));
+        let mut settings = parse(&others)?;
+        settings.trust_cert_ca(self.folder.join(&text[authority.value.clone()]).display());
+        Ok(settings)
     }
 
     pub(super) fn may_name_instance(&self) -> bool {
@@ -143,4 +155,13 @@ impl Config {
     pub(super) fn queue(&self) -> ObjectName {
         ObjectName::parse(self.queue.as_deref().unwrap_or(QUEUE))
     }
+}
+
+fn parse(connection: &str) -> Result<tiberius::Config> {
+    // The driver's message could quote a part of the password.
+    tiberius::Config::from_ado_string(connection).map_err(|_| {
+        Error::usage("expected a connection string, as in \"Server=HOST,1433;Database=NAME;User Id=…\"")
+            .hint("Put a value that has `;` or `=` in single quotes.")
+            .hint("Give only one of the `TrustServerCertificate` settings.")
+    })
 }

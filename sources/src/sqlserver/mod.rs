@@ -14,6 +14,7 @@ mod check;
 mod column;
 mod config;
 mod connection;
+pub mod connection_string;
 mod database;
 mod mirror;
 mod outbox;
@@ -30,6 +31,7 @@ mod survey;
 mod table;
 mod verify;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel, sync_channel};
 
@@ -63,10 +65,10 @@ struct Pages {
 }
 
 impl SqlServer {
-    /// Connects to nothing yet.
-    pub fn new(config: &Config, spec: &SourceSpec, opening: Opening) -> Result<Self> {
+    /// Connects to nothing yet. Relative paths start at `folder`.
+    pub fn new(config: &Config, folder: &Path, spec: &SourceSpec, opening: Opening) -> Result<Self> {
         Ok(Self {
-            config: Arc::new(config.clone()),
+            config: Arc::new(config.in_folder(folder)),
             catalog: Arc::new(Catalog::new(spec.clone(), [])?),
             opening,
             commits: None,

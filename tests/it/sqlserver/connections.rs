@@ -21,6 +21,12 @@ fn the_certificate_is_verified_by_default() {
     assert_says(&check(&mut shop, 1, &untrusting, ""), &["certificate", "TrustServerCertificateCA"]);
     let trusting = format!("{untrusting};TrustServerCertificateCA=server.pem");
     check(&mut shop, 0, &trusting, "");
+    std::fs::create_dir(shop.project.path("é")).unwrap();
+    for name in ["server.pem", "pipeline.toml"] {
+        std::fs::copy(shop.project.path(name), shop.project.path("é").join(name)).unwrap();
+    }
+    let config = shop.project.path("é/pipeline.toml");
+    Project::empty().tidewell(&["check", config.to_str().unwrap()]).ok();
     check(&mut shop, 0, &format!("{trusting};Encrypt=strict"), "");
     check(&mut shop, 1, &format!("{trusting};HostNameInCertificate=elsewhere"), "");
     assert_says(&check(&mut shop, 2, &format!("{trusting};TrustServerCertificate=true"), ""), &["line 6", "only one"]);
