@@ -129,10 +129,14 @@ impl Cluster {
 
     /// Brokers and librdkafka may quote what they were given.
     fn redacted(&self, text: impl Display) -> String {
-        let is_secret = |name: &str| ["password", "secret", "key.pem", "config"].iter().any(|end| name.ends_with(end));
         let secrets = self.options.0.iter().filter(|(name, value)| is_secret(name) && !value.expose().is_empty());
         secrets.fold(text.to_string(), |text, (_, secret)| text.replace(secret.expose(), "<secret>"))
     }
+}
+
+/// Whether the value of the setting called `name` must not be shown.
+pub fn is_secret(name: &str) -> bool {
+    ["password", "secret", "key.pem", "config", "login"].iter().any(|end| name.ends_with(end))
 }
 
 /// Collects what librdkafka tells a client while that is polled.

@@ -30,7 +30,7 @@ use rdkafka::consumer::{CommitMode, Consumer};
 use tidewell_model::{Error, Result};
 
 pub use self::client::{Client, Extents, PartitionId, ask};
-pub use self::cluster::{Cluster, Options, Reports};
+pub use self::cluster::{Cluster, Options, Reports, is_secret};
 pub use self::config::Config;
 use self::config::Start;
 use self::cursor::Cursor;

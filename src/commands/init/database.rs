@@ -1,25 +1,28 @@
 //! A config for the tables of a SQL Server database.
 
 use tidewell_model::{Error, Result};
-use tidewell_sources::sqlserver::{Survey, SurveyedTable};
+use tidewell_sources::sqlserver::{Survey, SurveyedTable, connection_string};
 use tidewell_sources::table_name;
 
-use super::{LAKE, bare, list, quoted};
+use super::{LAKE, bare, concealed, list, quoted, string};
 
+/// A path can have `server=` in it too.
 pub fn is_connection_string(text: &str) -> bool {
-    let keys = text.split(';').filter_map(|pair| pair.split_once('='));
-    keys.map(|(key, _)| key.trim().to_lowercase()).any(|key| key == "server" || key == "data source")
+    text.contains(';') && !connection_string::settings(text, &["Server", "Data Source"]).is_empty()
 }
 
 /// `${NAME}` in the connection string reads the environment, and stays as it is in the config.
 pub fn config_for(connection: &str) -> Result<String> {
     let Survey { tables, time_zone } =
         Survey::of(tidewell_dataflows::expanded(connection).map_err(Error::usage)?.into())?;
+    let mut shown = connection.to_string();
+    for password in connection_string::settings(connection, &["Password", "Pwd"]).into_iter().rev() {
+        shown.replace_range(password.value.clone(), &concealed(&connection[password.value], "SQLSERVER_PASSWORD"));
+    }
     let mut text = format!(
         "# Run with: tidewell run THIS_FILE\n\n{LAKE}\n[sources.database]\nkind = \"sqlserver\"\n\
-         # `Password=${{NAME}}` reads the password from the environment, and keeps it out of this file.\n\
          connection = {}\n",
-        serde_json::Value::from(connection)
+        string(&shown)
     );
     let uses_cdc = tables.iter().any(|table| table.is_captured);
     text += &match (uses_cdc, time_zone) {

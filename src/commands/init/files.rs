@@ -26,6 +26,7 @@ pub(super) fn find(arguments: &[String]) -> Result<Found> {
         format.name()
     );
     Ok(Found {
+        shown: settings.clone(),
         settings,
         format,
         name: table_name(if stem.is_empty() { "rows" } else { stem }),

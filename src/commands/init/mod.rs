@@ -22,6 +22,8 @@ const ARRIVAL: &str = "order = \"arrival\"";
 struct Found {
     /// The keys of its section.
     settings: String,
+    /// The same with no secret, to print.
+    shown: String,
     format: Format,
     /// For the table of a source that has only one.
     name: String,
@@ -30,10 +32,11 @@ struct Found {
 }
 
 pub fn config_for(sources: &[String]) -> Result<String> {
-    if let [connection] = sources
-        && database::is_connection_string(connection)
-    {
-        return database::config_for(connection);
+    if sources.iter().any(|source| database::is_connection_string(source)) {
+        return match sources {
+            [connection] => database::config_for(connection),
+            _ => Err(Error::usage("a connection string must be the only argument").hint("Put it in single quotes.")),
+        };
     }
     let found = match sources {
         [url] if url.starts_with(topics::SCHEME) => topics::find(url)?,
@@ -58,7 +61,7 @@ pub fn config_for(sources: &[String]) -> Result<String> {
     };
     Ok(format!(
         "# Run with: tidewell run THIS_FILE --once\n\n{LAKE}\n[sources.input]\n{}{order}{sections}",
-        found.settings
+        found.shown
     ))
 }
 
@@ -95,15 +98,29 @@ fn sample(found: &Found, by_arrival: bool) -> Result<BTreeMap<String, ChangeBatc
     tables.into_iter().map(whole).collect()
 }
 
+/// `secret`, if it comes from the environment, or else a reference to `variable` in its place.
+fn concealed(secret: &str, variable: &str) -> String {
+    if secret.is_empty() || secret.replace("$${", "").contains("${") {
+        return secret.to_string();
+    }
+    tracing::warn!("the config has no secret in it: put that in the environment variable {variable} before you run");
+    format!("${{{variable}}}")
+}
+
+/// A TOML string.
+fn string(text: &str) -> String {
+    serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f")
+}
+
 /// A TOML string that `${…}` expansion leaves alone.
 fn quoted(text: &str) -> String {
-    serde_json::Value::from(text.replace("${", "$${")).to_string().replace('\u{7f}', "\\u007f")
+    string(&text.replace("${", "$${"))
 }
 
 /// A TOML key.
 fn bare(name: &str) -> String {
     let is_bare = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-');
-    if is_bare { name.to_string() } else { serde_json::Value::from(name).to_string().replace('\u{7f}', "\\u007f") }
+    if is_bare { name.to_string() } else { string(name) }
 }
 
 fn list(items: &[String]) -> String {

@@ -9,7 +9,7 @@ use tidewell_sources::kafka::{self, Glimpse};
 use tidewell_sources::{Format, table_name};
 
 use super::files::format_of;
-use super::{Found, LAKE, bare, list};
+use super::{Found, LAKE, bare, concealed, list, string};
 
 pub(super) const SCHEME: &str = "kafka://";
 
@@ -24,20 +24,28 @@ pub(super) fn find(url: &str) -> Result<Found> {
     let mut topics: Vec<_> = topics.split(',').filter(|topic| !topic.is_empty()).map(str::to_string).collect();
     let is_open = topics.is_empty();
     topics.extend(is_open.then(|| "*".to_string()));
-    let (mut connection, string) = (String::new(), serde_json::Value::from);
+    let (mut connection, mut shown) = (String::new(), String::new());
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let (name, value) = pair.split_once('=').ok_or_else(|| Error::usage("a setting in the URL has no `=`"))?;
         let table = if name.contains('.') { "options." } else { "" };
-        connection += &format!("{table}{} = {}\n", bare(name), string(value));
+        let line = |value: &str| format!("{table}{} = {}\n", bare(name), string(value));
+        connection += &line(value);
+        shown += &match kafka::is_secret(name) || name == "schema_registry" && value.contains('@') {
+            true => line(&concealed(value, &format!("KAFKA_{}", name.to_uppercase().replace('.', "_")))),
+            false => line(value),
+        };
     }
-    let settings = |topics: &[String], format: Format| {
+    let settings = |topics: &[String], format: Format, connection: &str| {
         let (brokers, topics, format) = (string(brokers), list(topics), format.name());
         format!(
             "kind = \"kafka\"\nbrokers = {brokers}\ntopics = {topics}  # `*` matches anything\nformat = \"{format}\"\n{connection}"
         )
     };
 
-    let draft = format!("{LAKE}[sources.input]\n{}[tables.t]\nsource = \"input\"\n", settings(&topics, Format::Json));
+    let draft = format!(
+        "{LAKE}[sources.input]\n{}[tables.t]\nsource = \"input\"\n",
+        settings(&topics, Format::Json, &connection)
+    );
     let plan = Plan::parse(Path::new("pipeline.toml"), &draft)?;
     let mut connector = tidewell_dataflows::inspect(&plan, &plan.sources[0], &LakeState::default())?;
     let mut seen = Vec::new();
@@ -59,5 +67,6 @@ pub(super) fn find(url: &str) -> Result<Found> {
         tracing::warn!("left out the topics that are not {}: {}", format.name(), others.join(", "));
     }
     let topics = if is_open || !others.is_empty() { &fitting } else { &topics };
-    Ok(Found { settings: settings(topics, format), format, name: table_name(&fitting[0]), has_tables: true })
+    let (settings, shown) = (settings(topics, format, &connection), settings(topics, format, &shown));
+    Ok(Found { settings, shown, format, name: table_name(&fitting[0]), has_tables: true })
 }

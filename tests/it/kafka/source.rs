@@ -246,6 +246,8 @@ fn init_writes_a_config_that_checks_and_runs() {
     broker.create("in.heartbeat", 1);
     broker.send(messages(&log, PARTITIONS).into_iter().chain([message("in.heartbeat", "", json!({"ts_ms": 1}))]));
     let url = format!("kafka://{}/{}?client.id=${{HOME}}", broker.relay.address, broker.topic("in.*"));
+    let config = project.tidewell(&["init", &format!("{url}&sasl.password=hunter2")]).ok();
+    assert!(config.contains("${KAFKA_SASL_PASSWORD}") && !config.contains("hunter2"), "{config}");
     let config = project.tidewell(&["init", &url]).ok();
     assert!(
         config.contains("key = [\"id\"]") && config.contains("${HOME}") && !config.contains("heartbeat"),

@@ -1,10 +1,15 @@
 //! `init`, `check` and `verify`, and mistakes in a config.
 
+use tidewell_sources::sqlserver::connection_string::settings;
+
 use super::*;
+use crate::support::Ended;
 
 fn init(shop: &Shop) -> String {
     let config = shop.project.tidewell(&["init", &shop.connection]).ok();
-    shop.project.write("pipeline.toml", &config);
+    assert!(config.contains("=${SQLSERVER_PASSWORD}") && !config.contains(PASSWORD), "{config}");
+    let password = &shop.connection[settings(&shop.connection, &["Password", "Pwd"])[0].value.clone()];
+    shop.project.write("pipeline.toml", config.replace("${SQLSERVER_PASSWORD}", password));
     config
 }
 
@@ -21,6 +26,16 @@ fn init_lists_the_tables_in_a_config_that_works() {
     assert_says(&init(&shop), &["time_zone = \"Etc/GMT-2\"", "# [tables.order_lines]"]);
     shop.apply("INSERT INTO orders VALUES (1, 'a')");
     assert!(shop.changes("orders", "all", "_time")[0].starts_with("2026-07-01T10:"));
+}
+
+#[test]
+fn init_keeps_a_reference_to_a_password_and_never_prints_one() {
+    let shop = Shop::on_standin(ORDERS);
+    let mut init = shop.project.binary(&["init", &shop.connection.replace(PASSWORD, "${MINE}")]);
+    assert_says(&Ended::of(init.env("MINE", PASSWORD)).ok(), &["Password=${MINE};"]);
+    let unquoted = shop.project.tidewell(&Vec::from_iter(["init"].into_iter().chain(shop.connection.split(' '))));
+    assert!(!unquoted.stderr.contains(PASSWORD), "{unquoted:?}");
+    unquoted.fails(2, &["quotes"]);
 }
 
 #[test]
