@@ -1,5 +1,6 @@
 //! From a config to a running pipeline: config → plan → graph.
 
+mod check;
 mod cluster;
 mod committing;
 mod config;
@@ -19,6 +20,7 @@ mod shard;
 mod supervise;
 mod worker;
 
+pub use check::check;
 pub use cluster::Cluster;
 pub use config::expanded;
 pub use connectors::ConnectorConfig;
@@ -26,5 +28,5 @@ pub use control::{Control, Progress, SourceProgress};
 pub use derived::{Datum, Program, Row, Rows, Tables};
 pub use plan::{Plan, SourcePlan};
 pub use run::{Limits, Options, Outcome};
-pub use sample::{check, inspect, sample};
+pub use sample::{inspect, sample};
 pub use supervise::run;

@@ -8,11 +8,14 @@ use tidewell_model::{
     same_names,
 };
 
-use crate::{Order, SourceSpec, TableSpec};
+use crate::exclusions::{self, Lookout};
+use crate::{Finding, Order, SourceSpec, TableSpec};
 
 pub struct Catalog {
     pub spec: SourceSpec,
     schemas: Mutex<BTreeMap<String, Arc<Schema>>>,
+    /// For each of the config's entries that has had rows: what it excludes and none of them had.
+    unmet: Mutex<BTreeMap<String, Vec<String>>>,
 }
 
 impl Catalog {
@@ -35,7 +38,7 @@ impl Catalog {
         for table in spec.tables.iter().filter(|table| !table.is_pattern()) {
             schemas.entry(table.name.clone()).or_insert_with(|| Arc::new(spec.first_schema(table)));
         }
-        Ok(Self { spec, schemas: Mutex::new(schemas) })
+        Ok(Self { spec, schemas: Mutex::new(schemas), unmet: Mutex::default() })
     }
 
     /// The lake tables that take the rows of `upstream`. An entry of its own goes before a pattern.
@@ -69,6 +72,23 @@ impl Catalog {
             }
         }
         Ok(known.clone())
+    }
+
+    /// A database's excluded columns never reach a decoder, so its connector looks for them itself.
+    pub(crate) fn note_exclusions(&self, table: &TableSpec, lookout: &Lookout) {
+        if let Some(unmet) = lookout.unmet().filter(|_| self.spec.order != Order::Exact) {
+            let mut entries = self.unmet.lock().expect("a panic ends the process");
+            entries.entry(table.name.clone()).or_insert_with(|| unmet.to_vec()).retain(|name| unmet.contains(name));
+        }
+    }
+
+    /// A warning for each name in `exclude` that the rows so far lack. Each is given once.
+    pub fn take_unmet_exclusions(&self) -> Vec<Finding> {
+        let mut entries = self.unmet.lock().expect("a panic ends the process");
+        entries
+            .iter_mut()
+            .flat_map(|(table, names)| names.drain(..).map(|name| exclusions::warning(table, &name)))
+            .collect()
     }
 }
 

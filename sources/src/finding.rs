@@ -62,6 +62,11 @@ impl Finding {
         Self { script: Some(script), ..self }
     }
 
+    /// For a run, which has no report to put it in.
+    pub fn log(&self) {
+        tracing::warn!("{}", self.said.reason());
+    }
+
     pub fn into_error(self) -> Error {
         match self.script {
             Some(_) => self.said.hint("`tidewell check CONFIG` prints the script that mends this."),

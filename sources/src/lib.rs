@@ -8,6 +8,7 @@
 mod catalog;
 mod connector;
 mod decoder;
+mod exclusions;
 pub mod files;
 mod finding;
 mod format;

@@ -60,6 +60,8 @@ impl Check<'_> {
                 Err(error) => self.findings.push(error.into()),
             }
         }
+        // A `query` that is refused has been reported above.
+        self.findings.extend(table::unmet_exclusions(&mut self.connection, catalog).unwrap_or_default());
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tidewell_model::{ChangeBatch, Error, Op, Result};
 
 use super::row::Row;
-use super::table::{Table, key_text};
+use super::table::{Table, is_or_holds, key_text};
 use crate::Rows;
 use crate::format::change_table::LogPosition;
 use crate::rows::{ArrowRows, Cell, Change, Message, NameId, Output, Value};
@@ -72,8 +72,10 @@ impl Page {
         cells.extend(names.iter().enumerate().map(|(place, name)| (*name, row.value(place))));
     }
 
-    fn json(&self, row: &Row) -> Option<Vec<u8>> {
+    /// A column that may hold an `excluded` field is left out whole.
+    fn json(&self, row: &Row, excluded: &[String]) -> Option<Vec<u8>> {
         let present = self.table.fields.iter().enumerate().filter(|(place, _)| !row.is_null(*place));
+        let present = present.filter(|(_, field)| !excluded.iter().any(|path| is_or_holds(&field.name, path)));
         let members = present.map(|(place, field)| (field.name.clone(), row.text(place).into()));
         serde_json::to_vec(&members.collect::<serde_json::Map<_, _>>()).ok()
     }
@@ -107,7 +109,7 @@ impl Rows for Arc<Page> {
                 ..change(table, &upstream, entry.op, &entry.position, &cells)
             };
             let place = || format!("{upstream}, key {:?}", key_text(&entry.row, table.places(&table.key)));
-            output.message(&Message { place: &place, raw: &|_| self.json(&entry.row) }, |output| {
+            output.message(&Message { place: &place, raw: &|excluded| self.json(&entry.row, excluded) }, |output| {
                 output.change(&change)
             })?;
         }

@@ -11,10 +11,10 @@ use super::page::Entry;
 use super::progress::Load;
 use super::row::Row;
 use super::scan::{self, Scan};
-use super::table::Table;
+use super::table::{self, Table};
 use super::{Config, Mode, cdc, poll};
-use crate::Catalog;
 use crate::kafka::Kafka;
+use crate::{Catalog, Finding};
 
 const ROUND_MAX: Duration = Duration::from_secs(30);
 
@@ -30,6 +30,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn run(&mut self, kafka: Option<Kafka>) -> Result<()> {
+        table::unmet_exclusions(&mut self.connection, &self.catalog)?.iter().for_each(Finding::log);
         if self.config.mode == Mode::Cdc { cdc::follow(self) } else { poll::follow(self, kafka) }
     }
 

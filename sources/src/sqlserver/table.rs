@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::row::Row;
 use super::sql::{ObjectName, Query, list};
 use crate::rows::{Description, Wire};
-use crate::{Catalog, TableSpec};
+use crate::{Catalog, Finding, TableSpec, exclusions};
 
 /// A key's values, in the spelling of [`Row::text`].
 pub type KeyText = Vec<String>;
@@ -80,6 +80,35 @@ pub fn wanted(listed: &[Listed], catalog: &Catalog, fits_pattern: impl Fn(&Liste
         .hint("Check `from`, `Database` in the connection string, and the login's permission to SELECT."))
 }
 
+/// The columns of `source`, or of the query that stands for it.
+fn all_columns(connection: &mut Connection, spec: &TableSpec, source: &Listed) -> Result<Vec<Column>> {
+    match &spec.query {
+        Some(query) => {
+            Column::of_query(connection, query).context(|| format!("the `query` of table {} is refused", spec.name))
+        }
+        None => Column::of_table(connection, source.object_id),
+    }
+}
+
+/// A warning for each name in `exclude` that is no column, and no path into one, in any table of its entry.
+pub fn unmet_exclusions(connection: &mut Connection, catalog: &Catalog) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for spec in catalog.spec.tables.iter().filter(|spec| !spec.exclude.is_empty()) {
+        let mut unmet = spec.exclude.clone();
+        for source in listed(connection)?.iter().filter(|source| spec.takes(&source.name.to_string())) {
+            let columns = all_columns(connection, spec, source)?;
+            unmet.retain(|path| !columns.iter().any(|column| is_or_holds(&column.name, path)));
+        }
+        findings.extend(unmet.iter().map(|name| exclusions::warning(&spec.name, name)));
+    }
+    Ok(findings)
+}
+
+/// Whether the dotted `path` is the column, or leads into JSON that it holds.
+pub fn is_or_holds(column: &str, path: &str) -> bool {
+    same_name(column, path) || path.split_once('.').is_some_and(|(parent, _)| same_name(column, parent))
+}
+
 /// The primary key, or else the first unique index that every row has a place in.
 pub fn unique_index(connection: &mut Connection, object_id: i64) -> Result<Vec<String>> {
     let sql = "SELECT i.index_id, c.name, c.is_nullable FROM sys.indexes i
@@ -95,11 +124,7 @@ pub fn unique_index(connection: &mut Connection, object_id: i64) -> Result<Vec<S
 
 impl Table {
     pub fn describe(connection: &mut Connection, wanted: Wanted) -> Result<Self> {
-        let columns = match &wanted.spec.query {
-            Some(query) => Column::of_query(connection, query)
-                .context(|| format!("the `query` of table {} is refused", wanted.name))?,
-            None => Column::of_table(connection, wanted.source.object_id)?,
-        };
+        let columns = all_columns(connection, &wanted.spec, &wanted.source)?;
         let index = unique_index(connection, wanted.source.object_id)?;
         let key = wanted.spec.key.clone().unwrap_or_else(|| index.clone());
         Self::new(wanted, columns, key, index)

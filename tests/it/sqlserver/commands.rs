@@ -109,3 +109,19 @@ fn mistakes_are_named() {
         assert_says(&shop.ends_with(2, "run --once"), &[phrase]);
     }
 }
+
+#[test]
+fn what_is_excluded_reaches_no_reject_and_a_misspelt_name_is_warned_of() {
+    let shop = Shop::new(
+        r#"CREATE TABLE orders (id int PRIMARY KEY, item varchar(9), pin int, buyer nvarchar(99));
+           INSERT INTO orders VALUES (1, 'seven', 1, '{"token": "hunter2"}')"#,
+    );
+    let table = "orders\ncolumns = { item = 'int64' }\nexclude = ['PIN', 'buyer.token', 'card_numbr']";
+    shop.configure("mode = 'full'\non_error = 'reject'", &[table]);
+    for command in ["check", "run --once"] {
+        let printed = shop.ends_with(0, command);
+        assert!(printed.contains("\"card_numbr\"") && printed.matches("excludes").count() == 1, "{printed}");
+    }
+    let raw = shop.project.lines("_rejects", &["raw"]).concat();
+    assert!(raw.contains(&hex::encode("seven")) && !raw.contains(&hex::encode("hunter2")), "{raw}");
+}
