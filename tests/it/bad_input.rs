@@ -149,14 +149,20 @@ fn a_change_of_exclude_leaves_repeats_repeats() {
 }
 
 #[test]
-fn check_names_what_the_input_lacks() {
-    let rules =
-        "exclude = ['pin', 'card_numbr', 'user.token']\ncolumns = { amont = 'int64' }\ndelete_when = { typ = 'x' }";
+fn names_that_the_input_lacks_are_warned_of() {
+    let rules = "exclude = ['pin', 'card_numbr', 'user.token', 'user.tokn', 'cards.cvc']\n\
+                 columns = { amont = 'int64' }\ndelete_when = { typ = 'x' }";
     let project = Project::of_files("", "format = 'json'", &format!("{EVENTS}\n{rules}"));
-    project.write("in/a", jsonl([&json!({"id": 1, "at": "2026-01-01", "pin": 1, "user": {"token": "t"}})]));
-    let said = project.command("check", &[]).ok();
-    let lacking = ["pin", "card_numbr", "user.token", "amont", "typ"].map(|name| said.contains(&format!("{name:?}")));
-    assert_eq!(lacking, [false, true, false, true, true], "{said}");
+    let event = json!({"id": 1, "at": "2026-01-01", "PIN": null, "user": {"token": "t"}, "cards": [{"cvc": 1}]});
+    project.write("in/a", jsonl([&event]));
+    let lacking = |said: String| {
+        let names = ["pin", "card_numbr", "user.token", "user.tokn", "cards.cvc", "amont", "typ"];
+        Vec::from_iter(names.into_iter().filter(|name| said.contains(&format!("{name:?}"))))
+    };
+    let checked = || lacking(project.command("check", &[]).ok());
+    assert_eq!(checked(), ["card_numbr", "user.tokn", "amont", "typ"]);
+    assert_eq!(lacking(project.once(2).stderr), ["card_numbr", "user.tokn"]);
+    assert_eq!(checked(), ["card_numbr", "user.tokn", "amont", "typ"]);
 }
 
 #[test]

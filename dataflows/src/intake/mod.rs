@@ -370,6 +370,9 @@ impl Intake {
             for (table, schema) in cut.new_schemas.iter().filter(|(_, schema)| schema.source == catalog.spec.name) {
                 catalog.widen(table, schema)?;
             }
+            if cut.commits {
+                catalog.take_unmet_exclusions().iter().for_each(|finding| finding.log());
+            }
         }
         let mut state = lock(&self.state);
         if cut.commit_was_due {

@@ -13,6 +13,7 @@ use super::columns::Columns;
 use super::reading::Pass;
 use super::{Cell, Change, Description, Names, Value};
 use crate::catalog::column_name;
+use crate::exclusions::Lookout;
 use crate::{Catalog, Order, TableSpec};
 
 /// The conventions of the text that values come from.
@@ -45,6 +46,7 @@ pub(super) struct TableBuilder {
     description: Option<Arc<Description>>,
     columns: Columns,
     before: Option<Columns>,
+    lookout: Lookout,
     pub rows: Rows,
 }
 
@@ -76,6 +78,7 @@ impl TableBuilder {
             description: None,
             columns: columns(),
             before: spec.keep_before.then(columns),
+            lookout: Lookout::new(&spec),
             rows: Rows::default(),
             spec,
         }
@@ -224,6 +227,7 @@ impl TableBuilder {
         pass: &mut Pass,
     ) -> Result<()> {
         let row = self.len();
+        self.lookout.look_at(cells, names);
         self.columns.push(row, cells, names, pass)?;
         if let Some(missing) = self.required.iter().find(|column| !self.columns.has_value(**column, row))
             && op != Op::Truncate
@@ -277,6 +281,7 @@ impl TableBuilder {
     }
 
     pub fn finish(&mut self, catalog: &Catalog) -> Result<ChangeBatch> {
+        catalog.note_exclusions(&self.spec, &self.lookout);
         let count = self.len();
         let Rows { ops, times, position_ends, positions, has_before, omitted, .. } = std::mem::take(&mut self.rows);
         let mut arrays = self.columns.finish(count)?;
