@@ -94,7 +94,8 @@ impl Run<'_> {
     /// `None` if another process was stopped, and this one should wait for its return.
     fn together(&mut self, mut mesh: Mesh) -> Result<Option<LakeState>> {
         let Self { plan, options, control, .. } = *self;
-        let ended = self.start(Some(&mesh)).and_then(|start| attempt(plan, options, control, start, Some(&mut mesh)));
+        let start = mesh.watch_inputs(plan, options.once).and_then(|()| self.start(Some(&mesh)));
+        let ended = start.and_then(|start| attempt(plan, options, control, start, Some(&mut mesh)));
         let verdict = mesh.leave(ended.as_ref().map(|(_, after)| after.is_some()).map_err(Clone::clone));
         // The links have halted the workers as they ended, and the next attempt must not find that.
         control.take_failure().and(verdict)?;

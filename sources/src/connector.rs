@@ -158,7 +158,7 @@ impl Payload {
 ///
 /// A hash would often give one process three of four partitions. So names that differ only in their last digit are
 /// dealt out in turn, and the hash of the rest says who gets the first.
-fn owner(name: &str, processes: usize) -> usize {
+pub fn owner(name: &str, processes: usize) -> usize {
     let (before, digit, after) = match name.rfind(|c: char| c.is_ascii_digit()) {
         Some(at) => (&name[..at], name.as_bytes()[at] - b'0', &name[at + 1..]),
         None => (name, 0, ""),

@@ -20,7 +20,7 @@ pub mod sqlserver;
 mod stitch;
 
 pub use catalog::{Catalog, table_name};
-pub use connector::{Chunk, Commit, Connector, CurrentRows, Offsets, Opening, Partition, Payload, Rows};
+pub use connector::{Chunk, Commit, Connector, CurrentRows, Offsets, Opening, Partition, Payload, Rows, owner};
 pub use decoder::{Decoded, Decoder, Sample, Stretch};
 pub use finding::{Finding, Health, Severity, counted};
 pub use format::change_table::lsn;

@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tidewell_model::{Context, Error, Result};
 
-use super::inputs::Inputs;
 use super::link::{Link, SILENCE_MAX, describe};
 use super::noise::{self, Kind, PAYLOAD_BYTES_MAX};
 use super::{Cluster, Mesh};
@@ -66,7 +65,6 @@ pub(crate) struct Door {
 struct Greeter {
     cluster: Cluster,
     hello: Hello,
-    inputs: Inputs,
     control: Arc<Control>,
     owner: Thread,
 }
@@ -100,13 +98,7 @@ impl Door {
         listener.set_nonblocking(true)?;
         let (version, config) = (env!("CARGO_PKG_VERSION").to_string(), plan.fingerprint);
         let hello = Hello { version, config, process, processes, once: options.once, workers: options.workers };
-        let greeter = Greeter {
-            cluster: cluster.clone(),
-            hello,
-            inputs: Inputs::of(plan),
-            control: control.clone(),
-            owner: thread::current(),
-        };
+        let greeter = Greeter { cluster: cluster.clone(), hello, control: control.clone(), owner: thread::current() };
         Ok(Self { listener, greeter: Arc::new(greeter) })
     }
 
@@ -210,11 +202,8 @@ impl Greeter {
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(SILENCE_MAX))?;
         let (mut sender, mut receiver) = noise::handshake(socket, &self.cluster.key, called.is_some())?;
-        let mut trade = |note: Vec<u8>| -> io::Result<Vec<u8>> {
-            sender.send(Kind::Note, &note)?;
-            Ok(receiver.receive(&mut vec![0; PAYLOAD_BYTES_MAX])?.1.to_vec())
-        };
-        let other: Hello = serde_json::from_slice(&trade(serde_json::to_vec(&self.hello)?)?)?;
+        sender.send(Kind::Note, &serde_json::to_vec(&self.hello)?)?;
+        let other: Hello = serde_json::from_slice(receiver.receive(&mut vec![0; PAYLOAD_BYTES_MAX])?.1)?;
 
         let callers = self.hello.process + 1..self.hello.processes;
         let is_in_place = called.map_or(callers.contains(&other.process), |called| called == other.process);
@@ -225,13 +214,6 @@ impl Greeter {
                 Error::usage(format!("process {} on {} can't join this one", other.process, socket.peer_addr()?.ip()));
             let hint = "Give all processes the same version, config and options, and each its own --process.";
             return Ok(Meeting::Mismatch(error.detail(difference).hint(hint)));
-        }
-        let samples = serde_json::from_slice(&trade(serde_json::to_vec(&self.inputs.samples())?)?)?;
-        let unseen_here = self.inputs.unseen(samples);
-        let unseen_there: Option<String> = serde_json::from_slice(&trade(serde_json::to_vec(&unseen_here)?)?)?;
-        if let Some(file) = unseen_here.or(unseen_there) {
-            let error = Error::usage(format!("only one of process {} and this one sees {file}", other.process));
-            return Ok(Meeting::Mismatch(error.hint("Put the input in a shared folder, or in an object store.")));
         }
         let (name, control, owner) = (self.cluster.name(other.process), self.control.clone(), self.owner.clone());
         let link = Link::start(name, other.workers, socket.try_clone()?, (sender, receiver), control, owner)?;

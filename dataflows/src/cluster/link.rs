@@ -27,6 +27,8 @@ pub(super) enum Note {
     Start { commit: u64, token: String },
     /// The answer to that.
     Ready { has_token: bool },
+    /// A name in a list of input files, or the end of the list.
+    File(Option<String>),
     /// The last frame.
     Farewell(Ending),
 }
@@ -58,6 +60,8 @@ pub(super) struct Link {
     /// How many workers the other process offers.
     pub workers: usize,
     pub notes: mpsc::Receiver<Note>,
+    /// What comes as [`Note::File`], until the watch over inputs takes this.
+    pub files: Option<mpsc::Receiver<Option<String>>>,
     /// Timely's messages, until timely takes this.
     pub inbox: Option<mpsc::Receiver<Vec<u8>>>,
     receiving: Option<JoinHandle<()>>,
@@ -95,7 +99,7 @@ impl Link {
         socket.set_write_timeout(Some(SILENCE_MAX))?;
         let status = Mutex::new(Status { ending: None, is_vital: false, last_sent: Instant::now() });
         let line = Arc::new(Line { name, socket, sender: Mutex::new(Some(sender)), status, control, owner });
-        let ((to_notes, notes), (inlet, inbox)) = (mpsc::channel(), Inlet::new());
+        let ((to_notes, notes), (to_files, files), (inlet, inbox)) = (mpsc::channel(), mpsc::channel(), Inlet::new());
         let (beating, listening) = (line.clone(), line.clone());
         thread::Builder::new().name("heartbeat".into()).spawn(move || {
             while beating.ending().is_none() {
@@ -104,12 +108,12 @@ impl Link {
             }
         })?;
         let receiving = thread::Builder::new().name("receive".into()).spawn(move || {
-            match listening.receive_all(receiver, inlet, &to_notes) {
+            match listening.receive_all(receiver, inlet, &to_notes, &to_files) {
                 Ok(farewell) => listening.end(farewell),
                 Err(error) => listening.lose(&error),
             }
         })?;
-        Ok(Self { line, workers, notes, inbox: Some(inbox), receiving: Some(receiving) })
+        Ok(Self { line, workers, notes, files: Some(files), inbox: Some(inbox), receiving: Some(receiving) })
     }
 
     /// Waits for the other process's farewell, or for its silence.
@@ -133,6 +137,7 @@ impl Line {
         mut from: noise::Receiver,
         mut inlet: Inlet,
         notes: &mpsc::Sender<Note>,
+        files: &mpsc::Sender<Option<String>>,
     ) -> io::Result<Ending> {
         let mut buffer = vec![0; PAYLOAD_BYTES_MAX];
         loop {
@@ -141,6 +146,7 @@ impl Line {
                 (Kind::Data, bytes) => inlet.add(bytes),
                 (Kind::Note, json) => match serde_json::from_slice(json)? {
                     Note::Farewell(ending) => return Ok(ending),
+                    Note::File(name) => _ = files.send(name),
                     note => _ = notes.send(note).inspect(|()| self.owner.unpark()),
                 },
             }

@@ -10,11 +10,11 @@ use timely::communication::allocator::AllocatorBuilder;
 use timely::communication::allocator::zero_copy::initialize::CommsGuard;
 
 use super::link::{Ending, Line, Link, Note};
-use super::{Cluster, transport};
-use crate::Control;
+use super::{Cluster, inputs, transport};
+use crate::{Control, Plan};
 
 /// How soon a process that waits for another notices that it is asked to stop.
-const STOPS_WITHIN: Duration = Duration::from_millis(100);
+pub(super) const STOPS_WITHIN: Duration = Duration::from_millis(100);
 /// So that a farewell fits in one frame, however its text is escaped.
 const REASON_CHARS_MAX: usize = 8000;
 
@@ -64,6 +64,11 @@ impl Mesh {
             }
             std::thread::park_timeout(STOPS_WITHIN);
         }
+    }
+
+    /// Fails, now or later in the run, if an input file is not seen by the process that is to read it.
+    pub fn watch_inputs(&mut self, plan: &Plan, once: bool) -> Result<()> {
+        inputs::watch(plan, once, &mut self.links, &self.control)
     }
 
     /// The state that all processes start from. Process 0 names it.

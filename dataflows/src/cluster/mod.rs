@@ -2,7 +2,8 @@
 //!
 //! 1. Every process connects to every other (`join`). Each connection proves the secret (`noise`), and then checks
 //!    that both ends have the same version and config.
-//! 2. Process 0 recovers the lake and names the commit to start from. The others show that they see the same lake.
+//! 2. Each input file must be seen by its owner (`inputs`). Process 0 recovers the lake and names the commit to start
+//!    from. The others show that they see the same lake.
 //! 3. Timely runs over the connections (`transport`), which carry heartbeats too (`link`).
 //! 4. When the run ends or fails in any process, that one tells the others why, and all reach one verdict (`mesh`).
 //!    After an outage they go back to step 1. Nothing but the lake is carried over.

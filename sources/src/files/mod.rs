@@ -109,13 +109,13 @@ impl Connector for Files {
     }
 }
 
-/// The names of a few of the matching files that are on this host's disks, for another host to look for.
-pub fn some_local(config: &Config, folder: &Path, lake: &Path) -> Vec<String> {
+/// The names of the matching files that are on this host's disks, for another host to look for.
+pub fn local_names(config: &Config, folder: &Path, lake: &Path) -> Vec<String> {
     let searches = config.paths.iter().filter(|Glob(pattern)| matches!(Address::parse(pattern), Ok(None)));
     let searches = searches.map(|Glob(pattern)| Search::Local { folder: folder.into(), pattern: pattern.clone() });
     // What can't be listed is reported when the source is opened.
     let files = searches.flat_map(|search| search.matching(|_| true).unwrap_or_default());
-    files.filter(|file| !file.is_within(lake)).map(|file| file.name).take(4).collect()
+    files.filter(|file| !file.is_within(lake)).map(|file| file.name).collect()
 }
 
 /// The name and the first text of the first file that has any. For Parquet, that is its column names.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::Bank;
 use crate::support::messages::{jsonl, mssql, row};
 use crate::support::network::{Cluster, SECRET};
-use crate::support::{Ended, Project, files_config, read};
+use crate::support::{Ended, Project, Running, files_config, read};
 
 const ONCE: [&str; 3] = ["--once", "--workers", "1"];
 
@@ -90,8 +90,33 @@ fn processes_that_disagree_say_on_what() {
     other.project.write("pipeline.toml", format!("# The same, but for its folder.\n{}", config.replace(" = ", "=")));
     both_refuse(&elsewhere, &ONCE, "does not see the lake");
     std::fs::remove_dir_all(other.project.path("in")).unwrap();
-    both_refuse(&elsewhere, &ONCE, "and this one sees in/");
+    both_refuse(&elsewhere, &ONCE, "and does not see it");
     assert_eq!(bank.project.status()["commit"], 0);
+}
+
+#[test]
+fn a_file_that_only_another_process_sees_is_an_error() {
+    let [here, there] = [(); 2].map(|()| Project::of_files("commit_every = '20ms'", "format = 'debezium'", ""));
+    let shared = format!("'{}'", here.path("lake").display());
+    let config = read(&here.path("pipeline.toml")).replace("'lake'", &shared);
+    [&here, &there].iter().for_each(|project| project.write("pipeline.toml", &config));
+    let deliver = |project: &Project, id| project.write(&format!("in/{id}"), jsonl([&mssql("c", row(id, "a"), id)]));
+    let cluster = Cluster::of(&here, 2);
+    let elsewhere = Cluster { project: &there, ..cluster.clone() };
+    let start = |arguments| [cluster.start(0, arguments), elsewhere.start(1, arguments)];
+    let running = start(&ONCE[1..]);
+    running[0].says("the cluster has formed");
+    // Each process owns one of two files whose numbers follow each other.
+    (0..4).for_each(|id| deliver(&here, id));
+    (0..2).for_each(|id| deliver(&there, id));
+    let refuse = |processes: [Running; 2]| {
+        processes.into_iter().for_each(|process| process.wait().fails(2, &["process 1 at", "is to read in/"]));
+    };
+    refuse(running);
+    refuse(start(&ONCE));
+    (2..4).for_each(|id| deliver(&there, id));
+    start(&ONCE).into_iter().for_each(|process| _ = process.succeeds());
+    assert_eq!(here.lines("t/history", &["id"]), ["0", "1", "2", "3"]);
 }
 
 /// Passes connections on to `target`, and keeps all that crosses. It damages the byte at `damaged`, in that record.
