@@ -1,10 +1,12 @@
 //! Kinds of value that settings take.
 
 use std::fmt;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+use tidewell_model::{Context, Error, Result};
 
 /// A length of time, such as `"250ms"`, `"1h 30m"` or `0`.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +31,18 @@ pub struct Secret(String);
 impl Secret {
     pub fn expose(&self) -> &str {
         &self.0
+    }
+
+    /// The token that `program` prints.
+    pub fn printed_by(program: &Self, arguments: &[Self]) -> Result<Self> {
+        let program = program.expose();
+        let output = Command::new(program).args(arguments.iter().map(Self::expose)).stderr(Stdio::inherit()).output();
+        let output = output.context(|| format!("could not run {program}"))?;
+        let token = String::from_utf8_lossy(&output.stdout).trim().to_string();
+        if !output.status.success() || token.is_empty() {
+            return Err(Error::new(format!("{program} printed no token, and ended with {}", output.status)));
+        }
+        Ok(Self(token))
     }
 }
 

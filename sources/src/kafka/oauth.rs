@@ -1,7 +1,5 @@
 //! Tokens for SASL OAUTHBEARER.
 
-use std::process::{Command, Stdio};
-
 use rdkafka::client::OAuthToken;
 use serde::Deserialize;
 use tidewell_model::{Context, Error, Result};
@@ -46,7 +44,10 @@ impl OAuth {
 
     pub(super) fn token(&self) -> Result<OAuthToken> {
         let Grant { access_token, expires_in } = match self.command.split_first() {
-            Some((program, arguments)) => printed(program.expose(), arguments)?,
+            Some((program, arguments)) => {
+                let access_token = Secret::printed_by(program, arguments)?.expose().to_string();
+                Grant { access_token, expires_in: LIFETIME_SECONDS.into() }
+            }
             None => self.granted()?,
         };
         let seconds = expires_in.to_string().trim_matches('"').parse().unwrap_or(LIFETIME_SECONDS);
@@ -67,15 +68,4 @@ impl OAuth {
             (_, body) => serde_json::from_slice(&body).map_err(|_| Error::new(format!("{shown} gave no access_token"))),
         }
     }
-}
-
-fn printed(program: &str, arguments: &[Secret]) -> Result<Grant> {
-    let mut command = Command::new(program);
-    command.args(arguments.iter().map(Secret::expose)).stdin(Stdio::null()).stderr(Stdio::inherit());
-    let output = command.output().context(|| format!("could not run {program}"))?;
-    let access_token = String::from_utf8_lossy(&output.stdout).trim().to_string();
-    if !output.status.success() || access_token.is_empty() {
-        return Err(Error::new(format!("{program} printed no token, and ended with {}", output.status)));
-    }
-    Ok(Grant { access_token, expires_in: LIFETIME_SECONDS.into() })
 }

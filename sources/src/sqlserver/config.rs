@@ -24,7 +24,7 @@ pub struct Config {
     connection: Secret,
     pub(super) access_token: Option<Secret>,
     #[serde(default)]
-    pub(super) access_token_command: Vec<String>,
+    pub(super) access_token_command: Vec<Secret>,
     #[serde(default)]
     pub(super) mode: Mode,
     pub(super) every: Option<Span>,

@@ -1,6 +1,5 @@
 //! A blocking connection that follows redirects and reconnects.
 
-use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,6 +14,7 @@ use tokio_util::compat::{Compat, TokioAsyncWriteCompatExt};
 use super::Config;
 use super::row::Row;
 use super::sql::Query;
+use crate::Secret;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A sort or a wait for a lock can keep the server silent for long.
@@ -134,7 +134,7 @@ impl Connection {
         settings.packet_size(PACKET_BYTES);
         settings.command_timeout(Some(SILENCE_MAX));
         if let Some(token) = self.access_token()? {
-            settings.authentication(AuthMethod::aad_token(token));
+            settings.authentication(AuthMethod::aad_token(token.expose()));
         }
         let mut redirects = 0;
         loop {
@@ -153,17 +153,13 @@ impl Connection {
     }
 
     /// Tokens expire, so the command is run for each login.
-    fn access_token(&self) -> Result<Option<String>> {
-        let Some((program, arguments)) = self.config.access_token_command.split_first() else {
-            return Ok(self.config.access_token.as_ref().map(|token| token.expose().to_string()));
-        };
-        let mut command = Command::new(program);
-        let output = command.args(arguments).stderr(std::process::Stdio::inherit()).output();
-        let output = output.context(|| format!("could not run {program:?}, the `access_token_command`"))?;
-        if !output.status.success() {
-            return Err(Error::new(format!("{program:?}, the `access_token_command`, ended with {}", output.status)));
+    fn access_token(&self) -> Result<Option<Secret>> {
+        match self.config.access_token_command.split_first() {
+            Some((program, arguments)) => {
+                Secret::printed_by(program, arguments).map(Some).context(|| "the `access_token_command` failed")
+            }
+            None => Ok(self.config.access_token.clone()),
         }
-        Ok(Some(String::from_utf8_lossy(&output.stdout).trim().to_string()))
     }
 
     fn may_heal(&self, cause: &DriverError) -> bool {
