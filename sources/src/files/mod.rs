@@ -23,17 +23,17 @@ use crate::{Connector, Format, Opening, Partition, SourceSpec};
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    pub paths: Vec<Glob>,
+    paths: Vec<Glob>,
     /// For text that is not UTF-8 and has no byte-order mark.
-    pub encoding: Option<TextEncoding>,
+    encoding: Option<TextEncoding>,
     /// For paths in an object store.
     #[serde(default)]
-    pub storage: Settings,
+    storage: Settings,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Glob(pub String);
+struct Glob(String);
 
 impl TryFrom<String> for Glob {
     type Error = String;
@@ -47,7 +47,7 @@ impl TryFrom<String> for Glob {
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct TextEncoding(&'static Encoding);
+struct TextEncoding(&'static Encoding);
 
 impl TryFrom<String> for TextEncoding {
     type Error = String;

@@ -11,7 +11,7 @@ pub struct Database {
     pub name: String,
     pub collation: String,
     pub user: String,
-    pub is_azure: bool,
+    is_azure: bool,
     /// A readable secondary, as a rule.
     pub is_read_only: bool,
     pub has_cdc: bool,
