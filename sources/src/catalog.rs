@@ -106,6 +106,11 @@ pub(crate) fn column_name(field: &str) -> String {
     if taken { format!("{field}_") } else { field.to_string() }
 }
 
+/// Whether the dotted `path` is the column, or leads into JSON that it holds.
+pub(crate) fn is_or_holds(column: &str, path: &str) -> bool {
+    same_name(column, path) || path.split_once('.').is_some_and(|(parent, _)| same_name(column, parent))
+}
+
 impl SourceSpec {
     /// The time and id columns of a table of events. With no `time` they must be CloudEvents, which fix both.
     pub(crate) fn event_columns(&self, table: &TableSpec) -> (Option<String>, Option<String>) {

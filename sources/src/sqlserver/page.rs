@@ -5,8 +5,9 @@ use std::sync::Arc;
 use tidewell_model::{ChangeBatch, Error, Op, Result};
 
 use super::row::Row;
-use super::table::{Table, is_or_holds, key_text};
+use super::table::{Table, key_text};
 use crate::Rows;
+use crate::catalog::is_or_holds;
 use crate::format::change_table::LogPosition;
 use crate::rows::{ArrowRows, Cell, Change, Message, NameId, Output, Value};
 

@@ -8,6 +8,7 @@ use super::column::{Column, Field};
 use super::connection::Connection;
 use super::row::Row;
 use super::sql::{ObjectName, Query, list};
+use crate::catalog::is_or_holds;
 use crate::rows::{Description, Wire};
 use crate::{Catalog, Finding, TableSpec, exclusions};
 
@@ -102,11 +103,6 @@ pub fn unmet_exclusions(connection: &mut Connection, catalog: &Catalog) -> Resul
         findings.extend(unmet.iter().map(|name| exclusions::warning(&spec.name, name)));
     }
     Ok(findings)
-}
-
-/// Whether the dotted `path` is the column, or leads into JSON that it holds.
-pub fn is_or_holds(column: &str, path: &str) -> bool {
-    same_name(column, path) || path.split_once('.').is_some_and(|(parent, _)| same_name(column, parent))
 }
 
 /// The primary key, or else the first unique index that every row has a place in.

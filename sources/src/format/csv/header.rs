@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidewell_model::{COLUMNS_MAX, Error, Result, same_name};
 
 use super::split::{Dialect, Records};
+use crate::catalog::is_or_holds;
 use crate::format::Ending;
 use crate::format::change_table::{self, COMMAND_ID, Cut, MetaColumns, OPERATION, SEQVAL, START_LSN};
 use crate::format::text::Text;
@@ -183,11 +184,6 @@ fn named_columns(spec: &SourceSpec) -> Vec<String> {
         .flat_map(|table| table.key.iter().flatten().chain(&table.id).chain(&table.time))
         .cloned()
         .collect()
-}
-
-/// Whether a column is `wanted`, or holds JSON that the dotted path `wanted` leads into.
-fn is_or_holds(column: &str, wanted: &str) -> bool {
-    same_name(column, wanted) || wanted.split_once('.').is_some_and(|(parent, _)| same_name(column, parent))
 }
 
 /// The dialect that splits `line` into the most fields, and those.
