@@ -1,5 +1,7 @@
 //! The kinds of source. Adding one means a variant here, and nothing else in this crate.
 
+use std::path::Path;
+
 use tidewell_model::Result;
 use tidewell_sources::files::{self, Files};
 use tidewell_sources::kafka::{self, Kafka};
@@ -26,6 +28,15 @@ impl ConnectorConfig {
             "kafka" => Some(section.read().map(Self::Kafka)),
             "sqlserver" => Some(section.read().map(Self::SqlServer)),
             _ => None,
+        }
+    }
+
+    pub(crate) fn start_paths_at(&mut self, folder: &Path) {
+        match self {
+            // Their names are offsets too, so they stay relative.
+            Self::Files(_) => {}
+            Self::Kafka(config) => config.options.start_paths_at(folder),
+            Self::SqlServer(config) => config.start_paths_at(folder),
         }
     }
 
@@ -60,13 +71,13 @@ impl ConnectorConfig {
         keys.iter().find(|(_, value)| value.is_some()).map(|(key, _)| (*key, "this is for a `sqlserver` source".into()))
     }
 
-    pub fn open(&self, plan: &Plan, spec: &SourceSpec, opening: Opening) -> Result<Box<dyn Connector>> {
+    pub(crate) fn open(&self, plan: &Plan, spec: &SourceSpec, opening: Opening) -> Result<Box<dyn Connector>> {
         Ok(match self {
             Self::Files(config) => {
                 Box::new(Files::new(config.clone(), &plan.folder, plan.lake_path(), spec.clone(), opening)?)
             }
             Self::Kafka(config) => Box::new(Kafka::new(config, spec, opening)?),
-            Self::SqlServer(config) => Box::new(SqlServer::new(config, &plan.folder, spec, opening)?),
+            Self::SqlServer(config) => Box::new(SqlServer::new(config, spec, opening)?),
         })
     }
 }

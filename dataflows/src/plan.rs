@@ -69,8 +69,9 @@ impl Plan {
         if tables.is_empty() {
             return Err(document.error(&["tables"], "there must be at least one table"));
         }
-        let source =
-            |name: &String| source_plan(&document, name, tables.iter().filter(|(_, table)| table.source == *name));
+        let source = |name: &String| {
+            source_plan(&document, &folder, name, tables.iter().filter(|(_, table)| table.source == *name))
+        };
         let defaults = UpkeepSettings::default();
         let address = Address::parse(&lake.path).map_err(|problem| document.error(&["lake", "path"], problem))?;
         Ok(Self {
@@ -87,7 +88,7 @@ impl Plan {
             sources: sources.keys().map(source).collect::<Result<_>>()?,
             sinks: sinks
                 .into_iter()
-                .map(|(name, config)| sink(&document, Sink { name, config }, &tables))
+                .map(|(name, config)| sink(&document, &folder, Sink { name, config }, &tables))
                 .collect::<Result<_>>()?,
             fingerprint: document.fingerprint()?,
             folder,
@@ -110,6 +111,7 @@ impl Plan {
 
 fn source_plan<'a>(
     document: &Document,
+    folder: &Path,
     name: &str,
     tables: impl Iterator<Item = (&'a String, &'a TableConfig)>,
 ) -> Result<SourcePlan> {
@@ -120,8 +122,9 @@ fn source_plan<'a>(
     let connector = ConnectorConfig::read(&config.kind, section(false)?).ok_or_else(|| {
         error("kind", &format!("unknown kind {:?}, expected one of {:?}", config.kind, ConnectorConfig::KINDS))
     })?;
-    let connector =
+    let mut connector =
         connector.map_err(|error| error.hint(format!("Every source also takes {}.", SourceConfig::KEYS.join(", "))))?;
+    connector.start_paths_at(folder);
     if let Some((key, problem)) = connector.mistake(config.format) {
         return Err(error(key, &problem));
     }
@@ -176,8 +179,9 @@ fn check_name(document: &Document, kind: &str, name: &str) -> Result<()> {
     Err(document.error(&[&format!("{kind}s"), name], problem))
 }
 
-fn sink(document: &Document, sink: Sink, tables: &IndexMap<String, TableConfig>) -> Result<Sink> {
+fn sink(document: &Document, folder: &Path, mut sink: Sink, tables: &IndexMap<String, TableConfig>) -> Result<Sink> {
     check_name(document, "sink", &sink.name)?;
+    sink.config.options.start_paths_at(folder);
     let may_exist = |wanted: &&String| {
         let is_pattern = |table: &TableConfig| table.from.as_ref().is_some_and(|from| from.contains('*'));
         tables.iter().any(|(name, table)| same_name(name, wanted) || is_pattern(table))

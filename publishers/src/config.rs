@@ -27,7 +27,7 @@ pub struct Config {
     pub(crate) start: Start,
     transactions: Option<bool>,
     #[serde(default)]
-    options: Options,
+    pub options: Options,
     oauth: Option<OAuth>,
 }
 

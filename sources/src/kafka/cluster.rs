@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -39,6 +40,17 @@ const RESERVED: [&str; 13] = [
 /// librdkafka's own settings. A name may be quoted, or be a dotted key.
 #[derive(Clone, Debug, Default)]
 pub struct Options(BTreeMap<String, Secret>);
+
+impl Options {
+    /// librdkafka would look for certificates and keys in the working directory.
+    pub fn start_paths_at(&mut self, folder: &Path) {
+        for (_, path) in self.0.iter_mut().filter(|(name, _)| name.starts_with("ssl.") && name.ends_with(".location")) {
+            if !["", "probe"].contains(&path.expose()) {
+                *path = folder.join(path.expose()).display().to_string().into();
+            }
+        }
+    }
+}
 
 impl<'de> Deserialize<'de> for Options {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

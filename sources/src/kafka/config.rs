@@ -25,7 +25,7 @@ pub struct Config {
     schema_registry: Option<Secret>,
     schema_registry_login: Option<Secret>,
     #[serde(default)]
-    options: Options,
+    pub options: Options,
     oauth: Option<OAuth>,
 }
 

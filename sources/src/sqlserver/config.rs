@@ -64,8 +64,9 @@ impl Config {
         Self { connection, ..Self::default() }
     }
 
-    pub(super) fn in_folder(&self, folder: &Path) -> Self {
-        Self { folder: folder.into(), ..self.clone() }
+    pub fn start_paths_at(&mut self, folder: &Path) {
+        self.folder = folder.into();
+        self.kafka.iter_mut().for_each(|kafka| kafka.options.start_paths_at(folder));
     }
 
     /// The first key that is wrong, and why.

@@ -31,7 +31,6 @@ mod survey;
 mod table;
 mod verify;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel, sync_channel};
 
@@ -65,10 +64,10 @@ struct Pages {
 }
 
 impl SqlServer {
-    /// Connects to nothing yet. Relative paths start at `folder`.
-    pub fn new(config: &Config, folder: &Path, spec: &SourceSpec, opening: Opening) -> Result<Self> {
+    /// Connects to nothing yet.
+    pub fn new(config: &Config, spec: &SourceSpec, opening: Opening) -> Result<Self> {
         Ok(Self {
-            config: Arc::new(config.in_folder(folder)),
+            config: Arc::new(config.clone()),
             catalog: Arc::new(Catalog::new(spec.clone(), [])?),
             opening,
             commits: None,

@@ -13,7 +13,8 @@ fn run(keys: &str) -> Ended {
     broker.send([message("in.t", json!({"id": 1}), mssql("c", row(1, "x"), 1))]);
     let project = Project::new(&debezium_config(&broker, &format!("options.debug = 'security,conf'\n{keys}")));
     project.write("ca.pem", broker.relay.secure());
-    let ended = project.once(1);
+    let config = project.path("pipeline.toml");
+    let ended = Project::empty().tidewell(&["run", config.to_str().unwrap(), "--once", "--workers", "1"]);
     let said = format!("{ended:?}");
     assert!([PASSWORD, TOKEN, WRONG].iter().all(|secret| !said.contains(secret)), "{said}");
     assert_eq!(ended.code == Some(0), said.contains("Read 1 message in"), "{said}");
