@@ -283,6 +283,8 @@ fn change_event_segments_are_rejoined_in_any_order() {
         (project.lines("t/current", &["id", "price", "raw"]), project.table("t/history").len()),
         (vec!["1|2.50|0a0b".into()], 4)
     );
+    let changes = project.command("changes", &["t", "--to", "00000027:00000001:0001", "--out", "out.csv"]);
+    assert_eq!(changes.ok(), "out.csv: 1 row\n");
 }
 
 #[test]
