@@ -6,17 +6,23 @@ use tidewell_sources::table_name;
 
 use super::{LAKE, bare, concealed, list, quoted, string};
 
-/// A path can have `server=` in it too.
+const SERVER: [&str; 2] = ["Server", "Data Source"];
+const PASSWORD: [&str; 2] = ["Password", "Pwd"];
+
+/// A path can have `server=` in it too. What has a password must not be taken for a path, which errors quote.
 pub fn is_connection_string(text: &str) -> bool {
-    text.contains(';') && !connection_string::settings(text, &["Server", "Data Source"]).is_empty()
+    text.contains(';') && !connection_string::settings(text, &[SERVER, PASSWORD].concat()).is_empty()
 }
 
 /// `${NAME}` in the connection string reads the environment, and stays as it is in the config.
 pub fn config_for(connection: &str) -> Result<String> {
+    if connection_string::settings(connection, &SERVER).is_empty() {
+        return Err(Error::usage("the connection string names no server").hint("Add `Server=HOST,1433`."));
+    }
     let Survey { tables, time_zone } =
         Survey::of(tidewell_dataflows::expanded(connection).map_err(Error::usage)?.into())?;
     let mut shown = connection.to_string();
-    for password in connection_string::settings(connection, &["Password", "Pwd"]).into_iter().rev() {
+    for password in connection_string::settings(connection, &PASSWORD).into_iter().rev() {
         shown.replace_range(password.value.clone(), &concealed(&connection[password.value], "SQLSERVER_PASSWORD"));
     }
     let mut text = format!(

@@ -36,6 +36,7 @@ fn init_keeps_a_reference_to_a_password_and_never_prints_one() {
     let unquoted = shop.project.tidewell(&Vec::from_iter(["init"].into_iter().chain(shop.connection.split(' '))));
     assert!(!unquoted.stderr.contains(PASSWORD), "{unquoted:?}");
     unquoted.fails(2, &["quotes"]);
+    shop.project.tidewell(&["init", &shop.connection.replace("Server=", "Host=")]).fails(2, &["names no server"]);
 }
 
 #[test]
