@@ -101,7 +101,7 @@ fn publish(keys: &str, table: &str, partitions: i32, runs: &[&[Value]]) -> Broke
         project.append("in/log.jsonl", &jsonl(*changes));
         project.once(1).ok();
     }
-    assert!(project.command("check", &[]).ok().contains(&format!("out.t, with {partitions} partitions")));
+    assert!(project.command("check", &[]).ok().contains(&format!("out.t, with {partitions} partition")));
     broker
 }
 
