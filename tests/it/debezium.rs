@@ -243,3 +243,23 @@ fn arrival_orders_changes_that_have_no_position() {
     project.once(2).ok();
     assert_eq!((project.lines("t/current", &["v"]), project.table("t/history").len()), (vec!["d".into()], 4));
 }
+
+#[test]
+fn the_members_of_an_envelope_may_come_in_any_order() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let changes: Vec<_> = (0..600).map(|lsn| mssql(["c", "u", "d"][rng.usize(..3)], row(lsn % 9, lsn), lsn)).collect();
+    let mut members: Vec<_> = changes[0].as_object().unwrap().keys().collect();
+    let shuffled = changes.iter().map(|change| {
+        if rng.u8(..4) == 0 {
+            rng.shuffle(&mut members);
+        }
+        serde_json::Value::from_iter(members.iter().map(|name| (*name, change[name].clone())))
+    });
+    let [usual, shuffled] = [changes.clone(), shuffled.collect()].map(|messages| {
+        let project = Project::of_files("", "format = 'debezium'", "key = ['id']");
+        project.write("in/log", jsonl(&messages));
+        project.once(1).ok();
+        project.lines("t/history", &["id", "v", "_op", "_time"])
+    });
+    assert_eq!((usual.len(), &usual), (changes.len(), &shuffled));
+}

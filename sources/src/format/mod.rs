@@ -9,9 +9,9 @@ pub(crate) mod json;
 mod key;
 mod layout;
 mod messages;
+mod search;
 mod stencil;
 mod text;
-mod words;
 
 use tidewell_model::Result;
 

@@ -1,12 +1,16 @@
-//! Reads a JSON object whose values are where an earlier one's were, without looking for them.
+//! Reads JSON members whose values are where an earlier object's were, without looking for them.
 //!
-//! Debezium's `source` block is half of each message, and differs from the last in little but some digits. One
-//! comparison, which the compiler vectorises, shows that it has the same names, and values of the same kind and length.
+//! Debezium's `source` block and what follows it are most of each message, and differ from the last in little but some
+//! digits. One comparison shows that they have the same names, and values of the same kind and length.
 
 use std::ops::Range;
 
-use super::json::Token;
-use crate::rows::NameId;
+use tidewell_model::Result;
+use wide::u8x16;
+
+use super::json::{Scanner, Shape, Token};
+use super::search::equal;
+use crate::rows::{NameId, Names};
 
 #[derive(Clone, Default)]
 pub(crate) struct Stencil {
@@ -24,10 +28,32 @@ impl Stencil {
         self.values.clear();
     }
 
-    /// Learns `object` up to the end of its next value, which is at `place`.
-    pub fn add(&mut self, object: &[u8], kind: Token, place: Range<usize>, wanted_as: Option<NameId>) {
-        self.fix(&object[..place.start]);
-        for byte in &object[place.clone()] {
+    /// Learns the members that come after `previous`, up to the end of their object, and returns their length.
+    pub fn learn(
+        &mut self,
+        mut scanner: Scanner,
+        mut previous: Option<NameId>,
+        (shape, names): (&mut Shape, &mut Names),
+        mut is_wanted: impl FnMut(NameId, Token) -> bool,
+    ) -> Result<usize> {
+        // Taken out, so that malformed text leaves no half-learned stencil.
+        let (mut learned, text) = (std::mem::take(self), scanner.rest());
+        learned.clear();
+        while let Some(name) = scanner.member(previous, shape, names)? {
+            let (kind, value) = scanner.token()?;
+            let end = text.len() - scanner.rest().len() - usize::from(kind == Token::Text);
+            learned.fix(&text[..end - value.len()]);
+            learned.vary(value.as_bytes(), kind);
+            learned.values.extend(is_wanted(name, kind).then_some((name, end - value.len()..end)));
+            previous = Some(name);
+        }
+        learned.fix(&text[..text.len() - scanner.rest().len()]);
+        *self = learned;
+        Ok(self.least.len())
+    }
+
+    fn vary(&mut self, value: &[u8], kind: Token) {
+        for byte in value {
             let (least, most) = match (kind, byte) {
                 (Token::Text, b'#'..=b'~') => (b'#', b'~'),
                 (Token::Number | Token::Escaped, b'0'..=b'9') => (b'0', b'9'),
@@ -36,22 +62,25 @@ impl Stencil {
             self.least.push(least);
             self.spans.push(most - least);
         }
-        self.values.extend(wanted_as.map(|name| (name, place)));
     }
 
-    /// Learns the rest of `object` as bytes that may not vary.
-    pub fn fix(&mut self, object: &[u8]) {
-        self.least.extend_from_slice(&object[self.least.len()..]);
-        self.spans.resize(object.len(), 0);
+    /// Learns the rest of `text` as bytes that may not vary.
+    fn fix(&mut self, text: &[u8]) {
+        self.least.extend_from_slice(&text[self.least.len()..]);
+        self.spans.resize(text.len(), 0);
     }
 
-    /// The length of the object that `bytes` start with, if it fits.
+    /// The length of the members that `bytes` start with, if they fit. Less than 16 bytes never do.
     #[inline]
     pub fn fit(&self, bytes: &[u8]) -> Option<usize> {
-        let bytes = bytes.get(..self.least.len()).filter(|bytes| !bytes.is_empty())?;
-        let misfits = bytes.iter().zip(&self.least).zip(&self.spans).map(|((byte, least), span)| {
-            byte.wrapping_sub(*least).saturating_sub(*span) | if *byte == b'\\' { *span } else { 0 }
-        });
-        (misfits.fold(0, |any, misfit| any | misfit) == 0).then_some(bytes.len())
+        let bytes = bytes.get(..self.least.len())?;
+        let misfits = |block: &[u8; 16], least: &[u8; 16], spans: &[u8; 16]| {
+            let [block, least, spans] = [block, least, spans].map(|bytes| u8x16::from_array(*bytes));
+            (block - least).saturating_sub(spans) | equal(block, b'\\') & spans
+        };
+        let last = misfits(bytes.last_chunk()?, self.least.last_chunk()?, self.spans.last_chunk()?);
+        let blocks = bytes.as_chunks().0.iter().zip(self.least.as_chunks().0).zip(self.spans.as_chunks().0);
+        let any = blocks.fold(last, |any, ((block, least), spans)| any | misfits(block, least, spans));
+        (any == u8x16::splat(0)).then_some(bytes.len())
     }
 }

@@ -32,6 +32,11 @@ pub(super) struct ColumnBuilder {
     iso: time::IsoReader,
 }
 
+/// The next chunk is likely to have about as many `values`.
+pub(super) fn room_for<T>(values: &[T]) -> Vec<T> {
+    Vec::with_capacity(values.len() + values.len() / 8)
+}
+
 impl ColumnBuilder {
     pub fn new(kind: ColumnType, reading: Reading) -> Self {
         let child = |kind: &ColumnType| Self::new(kind.clone(), Reading { wire: Wire::Plain, ..reading.clone() });
@@ -100,14 +105,25 @@ impl ColumnBuilder {
     /// Sets `row`, which must not be before the end. After an error the column must be cut back.
     #[inline(always)]
     pub fn push(&mut self, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
+        if !self.push_if_common(row, value, pass) && self.push_any(*value, pass)? {
+            self.count_value();
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::push`], but sets nothing and returns false unless the value is one of the common cases.
+    #[inline(always)]
+    pub fn push_if_common(&mut self, row: usize, value: &Value, pass: &mut Pass) -> bool {
         if self.len != row {
             self.resize(row);
         }
-        if self.push_common(value, pass).is_some() || self.push_any(*value, pass)? {
-            self.nulls.append_non_null();
-            self.len += 1;
-        }
-        Ok(())
+        self.push_common(value, pass).map(|()| self.count_value()).is_some()
+    }
+
+    #[inline(always)]
+    fn count_value(&mut self) {
+        self.nulls.append_non_null();
+        self.len += 1;
     }
 
     /// The cases that nearly all values are. `None` leaves the value to the general rules.
@@ -123,6 +139,14 @@ impl ColumnBuilder {
                 let mut parser = jiter::Jiter::with_tape(quoted.as_bytes(), std::mem::take(&mut pass.scratch));
                 self.push_bytes(parser.next_str().ok()?.as_bytes());
                 pass.scratch = parser.into_tape();
+            }
+            (String, Value::Doubled(text)) if is_plain => {
+                let mut start = 0;
+                for second in memchr::memchr_iter(b'"', text.as_bytes()).skip(1).step_by(2) {
+                    self.bytes.extend_from_slice(&text.as_bytes()[start..second]);
+                    start = second + 1;
+                }
+                self.push_bytes(&text.as_bytes()[start..]);
             }
             (Int64 | Int53, Value::Number(text) | Value::Field(text)) => self.ints.push(number::parse_integer(text)?),
             (Int32, Value::Number(text) | Value::Field(text)) => {
@@ -313,7 +337,7 @@ impl ColumnBuilder {
     pub fn finish(&mut self, rows: usize) -> Result<ArrayRef> {
         use ColumnType::*;
         fn renew<T>(values: &mut Vec<T>) -> Vec<T> {
-            std::mem::replace(values, Vec::with_capacity(values.len() + values.len() / 8))
+            std::mem::replace(values, room_for(values))
         }
         fn array<T: ArrowPrimitiveType>(
             values: Vec<T::Native>,

@@ -6,7 +6,7 @@ use arrow::array::ArrayRef;
 use tidewell_model::{COLUMNS_MAX, Column, ColumnType, Context, Error, Origin, Result, nanos_column, same_name};
 
 use super::column::ColumnBuilder;
-use super::infer::{infer, infer_spelled};
+use super::infer::{infer, infer_spelled, keeps_type};
 use super::reading::{Pass, Reading};
 use super::{Cell, Description, NameId, Names, Syntax, Value, Wire};
 use crate::catalog::column_name;
@@ -235,21 +235,24 @@ impl Columns {
             return Ok(());
         }
         let entry = &mut self.entries[index];
+        let is_inferred = entry.origin == Origin::Inferred;
         let pushed = if entry.builder.len() > row {
             Err(Error::new("the row has it twice").hint("Names that differ only in case are one column."))
-        } else if entry.origin == Origin::Inferred {
-            self.push_inferred(index, row, value, pass)
+        } else if (!is_inferred || keeps_type(&entry.builder.kind, value))
+            && entry.builder.push_if_common(row, value, pass)
+        {
+            Ok(())
         } else {
-            entry.builder.push(row, value, pass)
+            self.push_unusual(index, row, value, pass)
         };
         pushed.context(|| format!("column {:?}", self.entries[index].name))?;
         if pass.nanos != 0 { self.push_nanos(index, row, pass) } else { Ok(()) }
     }
 
     #[inline(never)]
-    fn push_inferred(&mut self, index: usize, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
-        let Entry { builder, is_identity, .. } = &mut self.entries[index];
-        if builder.kind == ColumnType::String && !matches!(value, Value::Number(_)) {
+    fn push_unusual(&mut self, index: usize, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
+        let Entry { builder, is_identity, origin, .. } = &mut self.entries[index];
+        if *origin != Origin::Inferred || builder.kind == ColumnType::String && !matches!(value, Value::Number(_)) {
             return builder.push(row, value, pass);
         }
         let seen = match (infer(value), *value, pass.syntax) {

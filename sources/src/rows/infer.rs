@@ -16,6 +16,35 @@ pub(super) fn infer(value: &Value) -> ColumnType {
     }
 }
 
+/// Whether a column that was inferred to be `kind` stays so with `value`, provided that this reads as a `kind`.
+/// It is much quicker than inferring, and errs only towards false.
+#[inline(always)]
+pub(super) fn keeps_type(kind: &ColumnType, value: &Value) -> bool {
+    use ColumnType::*;
+    let is_short = |text: &str| text.len() <= ColumnType::FLOAT_DIGITS.into();
+    let starts_plainly = |text: &str| matches!(text.as_bytes(), [b'1'..=b'9', ..] | [b'0'] | [b'0', b'.', ..]);
+    let are_digits = |bytes: &[u8]| bytes.iter().all(u8::is_ascii_digit);
+    let is_plain_time = |text: &str| match text.as_bytes().get(19..) {
+        Some([b'.', fraction @ ..]) => (1..=6).contains(&fraction.len()) && are_digits(fraction),
+        rest => rest == Some(&[]),
+    };
+    match (kind, *value) {
+        (String, value) => !matches!(value, Value::Number(_)),
+        (Bool, Value::Bool(_) | Value::Field("true" | "false")) | (Int64, Value::Number(_)) => true,
+        (Int53, Value::Number(text)) => is_short(text),
+        (Float64, Value::Number(text)) => is_short(text) && !text.bytes().any(|byte| byte > b'9'),
+        (Int64 | Date, Value::Field(text)) => starts_plainly(text),
+        (Int53, Value::Field(text)) => is_short(text) && starts_plainly(text),
+        (&Decimal(ColumnType::FLOAT_DIGITS, scale @ 1..), Value::Field(text)) => {
+            let end = text.len().checked_sub(usize::from(scale) + 1).map(|point| &text.as_bytes()[point..]);
+            is_short(text) && starts_plainly(text) && matches!(end, Some([b'.', fraction @ ..]) if are_digits(fraction))
+        }
+        (Timestamp, Value::Field(text)) => is_plain_time(text),
+        (TimestampTz, Value::Field(text)) => text.strip_suffix('Z').is_some_and(is_plain_time),
+        _ => false,
+    }
+}
+
 fn field(text: &str) -> ColumnType {
     match text.as_bytes() {
         // A zero in front, as in a postcode, is part of the value.
@@ -110,6 +139,35 @@ fn survives_a_float(text: &str) -> bool {
 mod tests {
     use super::ColumnType::*;
     use super::*;
+
+    #[test]
+    fn the_quick_test_agrees_with_inference() {
+        use crate::rows::column::ColumnBuilder;
+        use crate::rows::reading::{Pass, Reading};
+        let (mut rng, mut kept) = (fastrand::Rng::with_seed(3), 0);
+        let samples = ["0", "17", "123456789012345", "9007199254740993", "0.25", "1234567890123.50", "true"];
+        let times = ["2026-01-02", "2026-01-02 03:04:05", "2026-01-02T03:04:05.123456", "2026-01-02T03:04:05.120Z"];
+        for _ in 0..20_000 {
+            let mut text = rng.choice([&samples[..], &times].concat()).unwrap().to_string();
+            for _ in 0..rng.usize(..3) {
+                let at = rng.usize(..text.len());
+                text.replace_range(at..at + rng.usize(..2), ["0", "9", "-", "+", ".", "e", "Z", " "][rng.usize(..8)]);
+            }
+            let is_json = serde_json::from_str::<serde_json::Number>(&text).is_ok() && text.trim() == text;
+            for value in [Value::Field(&text)].into_iter().chain(is_json.then_some(Value::Number(&text))) {
+                let seen = Some(infer(&value)).filter(|seen| *seen != String);
+                let seen = seen.unwrap_or_else(|| infer_spelled(&text, false));
+                for kind in [Bool, Int53, Int64, Float64, Decimal(15, 2), Date, Timestamp, TimestampTz] {
+                    let mut column = ColumnBuilder::new(kind.clone(), Reading::default());
+                    if keeps_type(&kind, &value) && column.push_if_common(0, &value, &mut Pass::default()) {
+                        assert_eq!(kind.inferred_with(&seen), kind, "{value:?}");
+                        kept += 1;
+                    }
+                }
+            }
+        }
+        assert!(kept > 10_000);
+    }
 
     #[test]
     fn inference_never_changes_a_value() {

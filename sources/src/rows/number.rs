@@ -14,15 +14,25 @@ pub(crate) fn parse_integer(text: &str) -> Option<i64> {
     if digits.is_empty() || digits.len() > 18 {
         return text.parse().ok();
     }
-    let (eights, rest) = digits.as_chunks::<8>();
-    let mut number = 0;
-    for eight in eights {
+    let (first, eights) = digits.split_at((digits.len() - 1) % 8 + 1);
+    let mut number = eight_digits(zero_padded(first))?;
+    for eight in eights.as_chunks().0 {
         number = number * 100_000_000 + eight_digits(u64::from_le_bytes(*eight))?;
     }
-    for byte in rest {
-        number = number * 10 + byte.is_ascii_digit().then(|| i64::from(byte - b'0'))?;
-    }
     Some(if negative { -number } else { number })
+}
+
+/// One to eight digits, with zeros before them. The loads overlap, since the end of a loop could not be predicted.
+#[inline(always)]
+fn zero_padded(digits: &[u8]) -> u64 {
+    let length = digits.len();
+    let word = match (digits.first_chunk(), digits.last_chunk()) {
+        (Some(head), Some(tail)) => {
+            u64::from(u32::from_le_bytes(*head)) | u64::from(u32::from_le_bytes(*tail)) << (8 * (length - 4))
+        }
+        _ => [0, length / 2, length - 1].iter().fold(0, |word, at| word | u64::from(digits[*at]) << (8 * at)),
+    };
+    word << (8 * (8 - length)) | 0x0030_3030_3030_3030 >> (8 * (length - 1))
 }
 
 /// Adds up neighbouring digits in three rounds, within one register.
@@ -192,10 +202,14 @@ mod tests {
 
     #[test]
     fn integers_agree_with_the_standard_library() {
+        (1..=18).for_each(|length| {
+            let text = &"987654321098765432"[..length];
+            assert_eq!(parse_integer(text), text.parse().ok());
+        });
         for text in ["0", "-7", "12345678", "123456789012345678", "-9223372036854775808", "9223372036854775808"] {
             assert_eq!(parse_integer(text), text.parse().ok());
         }
-        for text in ["", "-", "1234567x", "1234:678", "1234/678", "1.0"] {
+        for text in ["", "-", "1234567x", "1234:678", "1234/678", "1.0", "x", "1 ", "12é45"] {
             assert_eq!(parse_integer(text), None);
         }
     }

@@ -9,6 +9,7 @@ use tidewell_model::{
     same_name,
 };
 
+use super::column::room_for;
 use super::columns::Columns;
 use super::reading::Pass;
 use super::{Cell, Change, Description, Names, Value};
@@ -60,6 +61,20 @@ pub(super) struct Rows {
     has_before: Vec<usize>,
     omitted: Vec<(usize, String)>,
     pub runs: Vec<u32>,
+}
+
+impl Rows {
+    /// Takes the rows out, and leaves room for as many again.
+    fn renew(&mut self) -> Self {
+        let next = Self {
+            ops: room_for(&self.ops),
+            times: room_for(&self.times),
+            position_ends: room_for(&self.position_ends),
+            positions: room_for(&self.positions),
+            ..Self::default()
+        };
+        std::mem::replace(self, next)
+    }
 }
 
 impl TableBuilder {
@@ -283,7 +298,7 @@ impl TableBuilder {
     pub fn finish(&mut self, catalog: &Catalog) -> Result<ChangeBatch> {
         catalog.note_exclusions(&self.spec, &self.lookout);
         let count = self.len();
-        let Rows { ops, times, position_ends, positions, has_before, omitted, .. } = std::mem::take(&mut self.rows);
+        let Rows { ops, times, position_ends, positions, has_before, omitted, .. } = self.rows.renew();
         let mut arrays = self.columns.finish(count)?;
         let before = self.finish_before(count, &has_before)?;
         if std::mem::take(&mut self.columns.changed) || self.own.is_none() || self.before.is_some() {

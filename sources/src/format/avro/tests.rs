@@ -1,3 +1,5 @@
+use std::time::Instant;
+
 use bumpalo::Bump;
 use serde_json::json;
 use tidewell_model::Result;
@@ -61,11 +63,21 @@ fn a_schema_that_doubles_at_each_step_is_refused() {
     assert!(read(&schema, &[]).unwrap_err().summary().contains("more than 100000 fields"));
 }
 
+/// `TIDEWELL_FUZZ_SECONDS` runs this for that long, on a new seed.
 #[test]
 fn random_bytes_are_refused_or_read_as_json() {
-    let mut rng = fastrand::Rng::with_seed(5);
-    let messages =
-        (0..5000).map(|_| (0..rng.usize(..8)).map(|_| [0, 0, 2, 2, 4, rng.u8(..)][rng.usize(..6)]).collect());
-    let read: Vec<_> = messages.filter_map(|bytes: Vec<u8>| read(&linked_list(), &bytes).ok()).collect();
-    assert!(read.len() > 10 && read.iter().all(|json| serde_json::from_str::<serde_json::Value>(json).is_ok()));
+    let seconds = std::env::var("TIDEWELL_FUZZ_SECONDS").ok().map(|seconds| seconds.parse::<u64>().unwrap());
+    let (mut rng, started) = (seconds.map_or(fastrand::Rng::with_seed(5), |_| fastrand::Rng::new()), Instant::now());
+    let (mut tried, mut readable) = (0, 0);
+    while seconds.map_or(tried < 5000, |seconds| started.elapsed().as_secs() < seconds) {
+        let length = rng.usize(..[8, 40][tried % 2]);
+        let bytes: Vec<_> = (0..length).map(|_| [0, 0, 2, 2, 4, rng.u8(..)][rng.usize(..6)]).collect();
+        if let Ok(json) = read(&linked_list(), &bytes) {
+            assert!(serde_json::from_str::<serde_json::Value>(&json).is_ok(), "{bytes:?}");
+            readable += 1;
+        }
+        tried += 1;
+    }
+    println!("avro: {tried} inputs");
+    assert!(readable > 10);
 }

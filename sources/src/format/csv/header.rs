@@ -115,7 +115,8 @@ impl Header {
             names.push(COMMAND_ID.to_string());
         }
         if names.len() != first_row.len() {
-            return Err(Error::new(format!("the file has no header, and its rows have {} fields", first_row.len()))
+            let found = crate::counted(first_row.len(), "field");
+            return Err(Error::new(format!("the file has no header, and its rows have {found}"))
                 .hint("Declare every captured column under the table's `columns`, in the file's order."));
         }
         let never_quoted = dialect.separator != b',' && dialect.separator != b';';

@@ -11,6 +11,7 @@ pub use self::header::Header;
 use self::split::Records;
 use super::change_table::{MetaColumns, Pairer};
 use super::text::Text;
+use crate::counted;
 use crate::rows::{Cell, Output, Syntax, Value};
 
 pub(super) fn parse(text: &Text, header: &Header, output: &mut Output) -> Result<()> {
@@ -63,7 +64,8 @@ fn check(header: &Header, records: &Records, fields: &mut Vec<Cell>) -> Result<(
         fields.pop();
     }
     if fields.len() != header.names.len() {
-        return Err(Error::new(format!("the row has {} fields, and the header {}", fields.len(), header.names.len()))
+        let found = counted(fields.len(), "field");
+        return Err(Error::new(format!("the row has {found}, and the header {}", header.names.len()))
             .hint("Quote each value that holds the separator or a line break."));
     }
     Ok(())

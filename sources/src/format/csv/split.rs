@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::words::{equal_bits, find, first_below, first_equal};
+use crate::format::search::Places;
 use crate::rows::{Cell, NameId, Value};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,13 +26,16 @@ pub(super) struct Records<'a, 'd> {
     dialect: &'d Dialect,
     /// What to call each field.
     pub names: &'d [NameId],
+    /// Where fields end, unless within quotes.
+    ends: Places<'a>,
     at: usize,
     malformed: bool,
 }
 
 impl<'a, 'd> Records<'a, 'd> {
     pub fn new(text: &'a str, dialect: &'d Dialect) -> Self {
-        Self { text, dialect, names: &[], at: 0, malformed: false }
+        let ends = Places::new(text.as_bytes(), [dialect.separator, b'\n', b'\r']);
+        Self { text, dialect, names: &[], ends, at: 0, malformed: false }
     }
 
     /// Where the next record starts.
@@ -54,38 +57,17 @@ impl<'a, 'd> Records<'a, 'd> {
         }
         fields.clear();
         self.malformed = false;
-        if self.simple(fields).is_none() {
-            if self.dialect.widths.is_empty() { self.separated(fields) } else { self.fixed(fields) }
+        if self.dialect.widths.is_empty() {
+            self.separated(fields)
+        } else {
+            self.fixed(fields)
         }
         let record = start..self.at;
         self.at = bytes.len().min(self.at + if bytes[self.at..].starts_with(b"\r\n") { 2 } else { 1 });
         Some(record)
     }
 
-    /// Splits a line that has no quote, which most do not. It finds all separators first, so where one field ends
-    /// is not a branch that the next must wait for.
     #[inline]
-    fn simple(&mut self, fields: &mut Vec<Cell<'a>>) -> Option<()> {
-        let Dialect { separator, padded: false, widths, .. } = self.dialect else { return None };
-        let rest = &self.text.as_bytes()[self.at..];
-        let length = memchr::memchr3(b'\n', b'\r', b'"', rest).filter(|end| rest[*end] != b'"' && widths.is_empty())?;
-        let (line, mut start) = (&self.text[self.at..self.at + length], 0);
-        for (block, bytes) in rest.get(..length.next_multiple_of(64))?.as_chunks::<64>().0.iter().enumerate() {
-            let words = bytes.as_chunks::<8>().0.iter().enumerate();
-            let mut ends = words
-                .fold(0, |ends, (index, word)| ends | equal_bits(u64::from_le_bytes(*word), *separator) << (8 * index));
-            ends &= u64::MAX >> (64 * (block + 1)).saturating_sub(length);
-            while ends != 0 {
-                let end = 64 * block + ends.trailing_zeros() as usize;
-                self.push_bare(&line[start..end], fields);
-                (start, ends) = (end + 1, ends & (ends - 1));
-            }
-        }
-        self.push_bare(&line[start..], fields);
-        self.at += length;
-        Some(())
-    }
-
     fn separated(&mut self, fields: &mut Vec<Cell<'a>>) {
         let (bytes, Dialect { separator, padded, never_quoted, .. }) = (self.text.as_bytes(), self.dialect);
         let mut quoted = 0;
@@ -117,17 +99,9 @@ impl<'a, 'd> Records<'a, 'd> {
 
     #[inline(always)]
     fn until_separator(&mut self) -> &'a str {
-        let (bytes, separator, start) = (self.text.as_bytes(), self.dialect.separator, self.at);
-        let mut end = start;
-        loop {
-            end += find(&bytes[end..], |word| first_equal(word, separator) | first_below(word, b'\r' + 1));
-            match bytes.get(end) {
-                Some(byte) if *byte != separator && *byte != b'\n' && *byte != b'\r' => end += 1,
-                _ => break,
-            }
-        }
-        self.at = end;
-        &self.text[start..end]
+        let start = self.at;
+        self.at = self.ends.first_from(start);
+        &self.text[start..self.at]
     }
 
     #[inline(always)]

@@ -141,34 +141,14 @@ impl<'a> Source<'a> {
 impl Log {
     #[inline]
     pub fn read<'a>(&mut self, scanner: &mut Scanner<'a>, source: &mut Source<'a>) -> Result<()> {
-        let rest = scanner.rest();
-        let slot = rest.len() % STENCILS;
-        let length = match self.stencils[slot].fit(rest) {
+        let stencil = &mut self.stencils[scanner.rest().len() % STENCILS];
+        let is_wanted = |name, kind| name < MEMBERS.len() && kind != Token::Null;
+        let length = match stencil.fit(scanner.rest()) {
             Some(length) => length,
-            None => {
-                // Taken out, so that a malformed block leaves no half-learned stencil.
-                let mut stencil = std::mem::take(&mut self.stencils[slot]);
-                stencil.clear();
-                let mut ahead = scanner.clone();
-                ahead.object(&mut self.shape, &mut self.names, |ahead, name| {
-                    let (kind, text) = ahead.token()?;
-                    let end = rest.len() - ahead.rest().len() - usize::from(kind == Token::Text);
-                    stencil.add(
-                        rest,
-                        kind,
-                        end - text.len()..end,
-                        Some(name).filter(|name| *name < MEMBERS.len() && kind != Token::Null),
-                    );
-                    Ok(())
-                })?;
-                let length = rest.len() - ahead.rest().len();
-                stencil.fix(&rest[..length]);
-                self.stencils[slot] = stencil;
-                length
-            }
+            None => stencil.learn(scanner.clone(), None, (&mut self.shape, &mut self.names), is_wanted)?,
         };
         let block = scanner.take(length);
-        self.stencils[slot].values.iter().for_each(|(member, place)| source.0[*member] = &block[place.clone()]);
+        stencil.values.iter().for_each(|(member, place)| source.0[*member] = &block[place.clone()]);
         Ok(())
     }
 

@@ -10,12 +10,16 @@ use tidewell_model::{Error, Op, Result};
 
 use self::dialect::{Log, Source};
 pub(super) use self::types::ConnectSchema;
-use super::json::{Scanner, Shape};
+use super::json::{Scanner, Shape, Token};
 use super::key::{Key, Keys};
+use super::stencil::Stencil;
 use crate::rows::{Cell, Change, Description, NameId, Names, Output, Value};
 
 /// Schema blocks that are remembered. A stream has about one for each table.
 const SCHEMAS_MAX: usize = 1024;
+
+/// A longer ending has the transaction's details, which seldom keep their length.
+const ENDING_BYTES_MAX: usize = 128;
 
 /// The envelope's members that matter, in the order of their [`NameId`]s.
 const MEMBERS: [&str; 12] =
@@ -40,6 +44,8 @@ pub(crate) struct Parser {
     rows: Shape,
     keys: Keys,
     log: Log,
+    /// What follows `source`.
+    ending: Stencil,
     /// Each schema block's text and meaning. The one last seen is first.
     schemas: Vec<(String, Option<Arc<Description>>)>,
     /// By schema id.
@@ -66,8 +72,8 @@ impl Default for Parser {
     fn default() -> Self {
         let mut names = Names::default();
         MEMBERS.iter().for_each(|name| _ = names.id(name));
-        let (envelopes, rows, keys, log, schemas, avro) = Default::default();
-        Self { names, envelopes, rows, keys, log, schemas, avro }
+        let (envelopes, rows, keys, log, ending, schemas, avro) = Default::default();
+        Self { names, envelopes, rows, keys, log, ending, schemas, avro }
     }
 }
 
@@ -121,7 +127,13 @@ impl Parser {
                 BEFORE if let Some(row) = scanner.flat_object(",\"after\":{") => envelope.unread_before = Some(row),
                 BEFORE => scanner.row(&mut self.rows, row_names, before)?,
                 AFTER => scanner.row(&mut self.rows, row_names, after)?,
-                SOURCE if scanner.at_object() => self.log.read(scanner, &mut envelope.source)?,
+                SOURCE if scanner.at_object() => {
+                    self.log.read(scanner, &mut envelope.source)?;
+                    if let Some(op) = self.usual_ending(scanner, depth)? {
+                        envelope.op = Value::Text(op);
+                        return Ok(());
+                    }
+                }
                 OP => envelope.op = scanner.value()?,
                 SCHEMA if scanner.at_object() => {
                     self.schema(scanner)?;
@@ -147,6 +159,28 @@ impl Parser {
         envelope.is_rowless |=
             envelope.has_time && envelope.other_members == 0 && before.is_empty() && after.is_empty();
         Ok(())
+    }
+
+    /// Steps over the rest of an envelope and returns its `op`, if nothing else there matters.
+    #[inline]
+    fn usual_ending<'a>(&mut self, scanner: &mut Scanner<'a>, depth: usize) -> Result<Option<&'a str>> {
+        let (mut is_usual, ending) = (true, &mut self.ending);
+        let length = match ending.fit(scanner.rest()) {
+            Some(length) => length,
+            None if scanner.rest().len() > ENDING_BYTES_MAX => return Ok(None),
+            None => {
+                let memory = (&mut self.envelopes[depth], &mut self.names);
+                ending.learn(scanner.clone(), Some(SOURCE), memory, |name, kind| {
+                    is_usual &= name >= MEMBERS.len() || name == TS_MS || name == OP && kind == Token::Text;
+                    name == OP
+                })?
+            }
+        };
+        let Some((_, op)) = ending.values.last().filter(|_| is_usual) else {
+            ending.clear();
+            return Ok(None);
+        };
+        Ok(Some(&scanner.take(length)[op.clone()]))
     }
 
     /// Steps over a schema block, and leaves its meaning first in `schemas`.

@@ -8,9 +8,10 @@ mod nested;
 
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType};
 use tidewell_model::{Error, Result};
+use wide::u8x16;
 
 pub(crate) use self::nested::{at_path, elements, members, scrubbed, without};
-use super::words::{find, first_below, first_equal, first_non_digit};
+use super::search::{at_most, equal, find};
 use crate::rows::{Cell, NameId, Names, Value};
 
 /// In place of a name: the brace that opens or closes an object.
@@ -27,29 +28,31 @@ pub(crate) struct Shape {
 struct Step {
     /// From the end of one value to the start of the next, or to the end of the object. Empty until learned.
     text: Vec<u8>,
-    /// The first 16 bytes of `text`, and which of them are there.
-    head: u128,
+    /// `text` at the end of 16 bytes, if it fits, and which of those it is.
+    tail: u128,
     mask: u128,
     name: NameId,
 }
 
 impl Step {
+    /// Looks back from where the step would end, since a message's last steps have too little after them.
     #[inline]
-    fn matches(&self, rest: &[u8]) -> bool {
-        match rest.first_chunk() {
-            Some(head) if self.text.len() <= 16 => {
-                u128::from_le_bytes(*head) & self.mask == self.head && self.mask != 0
-            }
-            _ => !self.text.is_empty() && rest.starts_with(&self.text),
+    fn matches(&self, message: &[u8], at: usize) -> bool {
+        let Some(through) = message.get(..at + self.text.len()) else { return false };
+        match through.last_chunk() {
+            Some(tail) if self.mask != 0 => u128::from_le_bytes(*tail) & self.mask == self.tail,
+            _ => !self.text.is_empty() && through.ends_with(&self.text),
         }
     }
 
     fn learn(&mut self, text: &[u8], name: NameId) {
-        let (mut head, mut mask, length) = ([0; 16], [0; 16], text.len().min(16));
-        head[..length].copy_from_slice(&text[..length]);
-        mask[..length].fill(u8::MAX);
+        let (mut tail, mut mask) = ([0; 16], [0; 16]);
+        if let Some(start) = tail.len().checked_sub(text.len()) {
+            tail[start..].copy_from_slice(text);
+            mask[start..].fill(u8::MAX);
+        }
         text.clone_into(&mut self.text);
-        (self.head, self.mask, self.name) = (u128::from_le_bytes(head), u128::from_le_bytes(mask), name);
+        (self.tail, self.mask, self.name) = (u128::from_le_bytes(tail), u128::from_le_bytes(mask), name);
     }
 }
 
@@ -154,7 +157,7 @@ impl<'a> Scanner<'a> {
     #[inline(always)]
     fn next_member(&mut self, previous: NameId, shape: &mut Shape, names: &mut Names) -> Result<NameId> {
         match shape.steps.get(previous.wrapping_add(1)) {
-            Some(step) if step.matches(self.rest()) => {
+            Some(step) if step.matches(self.text.as_bytes(), self.at) => {
                 self.at += step.text.len();
                 Ok(step.name)
             }
@@ -207,14 +210,14 @@ impl<'a> Scanner<'a> {
     pub fn token(&mut self) -> Result<(Token, &'a str)> {
         let (start, rest) = (self.at, self.rest());
         let plain = match rest {
-            [b'"', inside @ ..] => {
-                if let Some(length) = plain_string_length(inside) {
-                    self.at += length + 2;
-                    return Ok((Token::Text, &self.text[start + 1..start + 1 + length]));
+            [b'"', ..] => {
+                if let Some(quote) = plain_string_end(self.text.as_bytes(), start + 1) {
+                    self.at = quote + 1;
+                    return Ok((Token::Text, &self.text[start + 1..quote]));
                 }
                 None
             }
-            [b'0'..=b'9', ..] => plain_number_length(rest).map(|length| (Token::Number, length)),
+            [b'0'..=b'9', ..] => plain_number_end(self.text.as_bytes(), start).map(|end| (Token::Number, end - start)),
             [b'n', b'u', b'l', b'l', ..] => Some((Token::Null, 4)),
             [b't', b'r', b'u', b'e', ..] => Some((Token::Bool, 4)),
             [b'f', b'a', b'l', b's', b'e', ..] => Some((Token::Bool, 5)),
@@ -255,25 +258,25 @@ pub(crate) enum Token {
     Nested,
 }
 
-/// The length up to the closing quote, if there is no escape before it.
+/// The closing quote of the string whose inside starts at `start`, if there is no escape before it.
 #[inline(always)]
-fn plain_string_length(bytes: &[u8]) -> Option<usize> {
-    let length = find(bytes, |word| first_equal(word, b'"') | first_equal(word, b'\\') | first_below(word, b' '));
-    (bytes.get(length) == Some(&b'"')).then_some(length)
+fn plain_string_end(text: &[u8], start: usize) -> Option<usize> {
+    let end = find(text, start, |bytes| equal(bytes, b'"') | equal(bytes, b'\\') | at_most(bytes, b' ' - 1));
+    (text.get(end) == Some(&b'"')).then_some(end)
 }
 
-/// The length of a number with no sign and no exponent.
+/// The end of the number at `start`, if it has no sign and no exponent.
 #[inline(always)]
-fn plain_number_length(bytes: &[u8]) -> Option<usize> {
-    let digits = |bytes| find(bytes, first_non_digit);
-    let mut length = digits(bytes);
-    if length > 1 && bytes[0] == b'0' {
+fn plain_number_end(text: &[u8], start: usize) -> Option<usize> {
+    let digits_end = |start| find(text, start, |bytes| !at_most(bytes - u8x16::splat(b'0'), 9));
+    let mut end = digits_end(start);
+    if text[start] == b'0' && end > start + 1 {
         return None;
     }
-    if bytes.get(length) == Some(&b'.') {
-        length += 1 + Some(digits(&bytes[length + 1..])).filter(|fraction| *fraction > 0)?;
+    if text.get(end) == Some(&b'.') {
+        end = Some(digits_end(end + 1)).filter(|fraction_end| *fraction_end > end + 1)?;
     }
-    (!matches!(bytes.get(length), Some(b'e' | b'E'))).then_some(length)
+    (!matches!(text.get(end), Some(b'e' | b'E'))).then_some(end)
 }
 
 #[cfg(test)]
