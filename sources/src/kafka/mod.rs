@@ -43,7 +43,7 @@ use crate::{Connector, Finding, Health, Offsets, Opening, Partition, SourceSpec}
 
 /// What all partitions' queues may hold together, and the bounds on each one's share of it.
 const QUEUED_KIB: usize = 256 << 10;
-const QUEUED_KIB_EACH: (usize, usize) = (256, 8 << 10);
+const QUEUED_KIB_EACH: (usize, usize) = (256, 16 << 10);
 
 pub struct Kafka {
     config: Config,

@@ -50,7 +50,7 @@ impl Column {
 
     pub fn of_query(connection: &mut Connection, query: &str) -> Result<Vec<Self>> {
         let rows = connection.rows(&Query::new("EXEC sys.sp_describe_first_result_set @P1", [query.into()]))?;
-        Ok(rows.into_iter().map(|mut row| Self::from_row(&row.split_off(2))).collect())
+        Ok(rows.iter().map(|row| Self::from_row(&row.part(2..usize::MAX))).collect())
     }
 
     fn from_row(row: &Row) -> Self {

@@ -47,7 +47,7 @@ use crate::kafka::Kafka;
 use crate::{Catalog, Chunk, Connector, Finding, Health, Offsets, Opening, Partition, SourceSpec};
 
 /// How many pages the reader may be ahead of the workers.
-const PAGES_AHEAD: usize = 4;
+const PAGES_AHEAD: usize = 32;
 
 pub struct SqlServer {
     config: Arc<Config>,

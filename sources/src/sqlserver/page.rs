@@ -12,7 +12,7 @@ use crate::format::change_table::LogPosition;
 use crate::rows::{ArrowRows, Cell, Change, Message, NameId, Output, Value};
 
 /// Rows are handed over when they take this much memory, however long their query or their transaction is.
-pub const PAGE_BYTES: usize = 2 << 20;
+pub const PAGE_BYTES: usize = 1 << 20;
 
 /// Gathers what a query gives into pages.
 pub struct Pager<T> {

@@ -116,7 +116,9 @@ pub fn ticks(time: NaiveDateTime) -> i64 {
 }
 
 pub fn utf16(text: &str) -> Vec<u8> {
-    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+    let mut bytes = Vec::with_capacity(2 * text.len());
+    text.encode_utf16().for_each(|unit| bytes.extend_from_slice(&unit.to_le_bytes()));
+    bytes
 }
 
 pub fn from_utf16(bytes: &[u8]) -> String {

@@ -139,12 +139,14 @@ impl Layout {
     }
 
     /// An update's old row has NULL for the large values that did not change.
-    fn complete(&self, mut old: Row, new: &Row) -> Row {
+    fn complete(&self, old: Row, new: &Row) -> Row {
+        if self.large.is_empty() {
+            return old;
+        }
         // The first column is the lowest bit of the last byte.
         let mask = new.bytes(self.table.fields.len() + 4);
         let is_changed = |bit: usize| mask.iter().nth_back(bit / 8).is_some_and(|byte| byte >> (bit % 8) & 1 == 1);
-        self.large.iter().filter(|(_, bit)| !is_changed(*bit)).for_each(|(place, _)| old.copy_from(new, *place));
-        old
+        old.with_values_of(new, |place| self.large.iter().any(|(large, bit)| *large == place && !is_changed(*bit)))
     }
 }
 

@@ -37,8 +37,8 @@ fn look_up(reader: &mut Reader, table: &Arc<Table>, events: &[Event]) -> Result<
     let (width, places) = (table.key.len(), table.places(&table.key));
     connection.retrying(|connection| {
         let (mut pager, mut rowless) = (Pager::new(), Rowless::default());
-        connection.stream(&query, |mut row| {
-            let (found, asked) = (row.split_off(1 + width), row.split_off(1));
+        connection.stream(&query, |row| {
+            let (found, asked) = (row.part(1 + width..usize::MAX), row.part(1..1 + width));
             let event = events
                 .get(row.int(0) as usize)
                 .ok_or_else(|| Error::new("a row came for a key that was not asked for"))?;
