@@ -91,14 +91,10 @@ fn describe_lake(page: &mut Page, lake: &LakeState) {
     page.counter("late_rows", "Applied changes that came behind the watermark", tables(|table| table.ledger.late));
     page.counter("rejected_rows", "Changes stored in _rejects", tables(|table| table.ledger.rejected));
     page.gauge("held_rows", "Changes that wait for the watermark", tables(|table| table.ledger.held));
-    page.gauge("state_keys", "Live keys in current state", tables(|table| rows(&table.current)));
-    page.gauge("state_tombstones", "Deleted keys that state remembers", tables(|table| rows(&table.tombstones)));
+    page.gauge("state_keys", "Live keys in current state", tables(|table| table.current.live_rows()));
+    page.gauge("state_tombstones", "Deleted keys that state remembers", tables(|table| table.tombstones.live_rows()));
     page.gauge("lake_files", "Data files in use", tables(|table| sizes(table).count() as u64));
     page.gauge("lake_bytes", "Their size", tables(|table| sizes(table).sum()));
-}
-
-fn rows(files: &Files) -> u64 {
-    files.iter().map(|file| file.live_rows()).sum()
 }
 
 fn sizes(table: &Table<Files>) -> impl Iterator<Item = u64> {

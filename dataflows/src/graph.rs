@@ -3,7 +3,7 @@
 //! ```text
 //! parcels ─exchange─► order ────────► apply ──────────────────────► write ─to worker 0─► committer
 //! marks ──broadcast─┘  │ lineage      ▲ │ each key's newest row      ▲
-//!                      └─broadcast────┘ └──► state (differential) ───┘ ±row ids
+//!                      └─broadcast────┘ └──► state (differential) ───┘ batches
 //! ```
 //! `order` reorders and drops repeats, `apply` writes history, and `write` writes current.
 
@@ -73,18 +73,14 @@ pub(crate) fn build(scope: Scope<Epoch>, seat: Seat, shard: &Rc<RefCell<Shard>>,
         applied.map(|(offered, updates)| (vec![offered], updates)).unwrap_or_default()
     });
 
-    let (newest, state) = state::newest(updates);
+    let (sealed, state) = state::arrange(updates);
     shard.borrow_mut().state = Some(state);
-    // The first epoch's rows were read back from `current`, and are there already.
-    let changes = newest.inner.flat_map(|((key, version), epoch, change)| {
-        Some(((key.table(), version.value?), change)).filter(|_| epoch > 0)
-    });
 
     let (own, fails) = (shard.clone(), control.clone());
-    let (mut written, changes) = per_epoch("Write", offered, changes, move |epoch, mut offered, changes| {
+    let (mut written, changes) = per_epoch("Write", offered, sealed, move |epoch, mut offered, sealed| {
         let written = offered.pop().and_then(|offered| {
             let cut = offered.cut.clone();
-            let (staged, changes) = fails.ok(own.borrow_mut().write(epoch, offered, changes))?;
+            let (staged, changes) = fails.ok(own.borrow_mut().write(epoch, offered, &sealed))?;
             let was_put_off = cut.commit_was_due && !cut.commits;
             Some((vec![Json(Report { staged, commits: cut.commits, is_last: cut.is_last, was_put_off })], changes))
         });

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, Int64Array, RecordBatch, StringArray,
-    UInt8Array, UInt32Array, new_empty_array, new_null_array,
+    UInt8Array, new_empty_array, new_null_array,
 };
-use arrow::compute::{FilterBuilder, take};
+use arrow::compute::FilterBuilder;
 use arrow::datatypes::DataType;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
@@ -184,9 +184,13 @@ impl ChangeBatch {
     }
 
     pub fn take(&self, rows: &[u32]) -> Result<Self> {
-        let rows = UInt32Array::from(rows.to_vec());
-        let arrays = self.arrays().iter().map(|array| take(array, &rows, None)).collect::<Result<_, _>>()?;
-        Ok(Self::from_arrays(&self.schema, arrays))
+        let rows: Vec<_> = rows.iter().map(|row| (0, *row as usize)).collect();
+        Self::gather(&self.schema, std::slice::from_ref(self), &rows)
+    }
+
+    /// Like [`Self::take`], for rows that ascend. If they are all there are, nothing is copied.
+    pub fn take_ascending(&self, rows: &[u32]) -> Result<Self> {
+        if rows.len() == self.len() { Ok(self.clone()) } else { self.take(rows) }
     }
 
     pub fn filter(&self, mut keep: impl FnMut(usize) -> bool) -> Result<Self> {

@@ -164,6 +164,10 @@ impl Files {
         self.files.extend(changes.put.iter().map(|file| (file.name.clone(), file.clone())));
     }
 
+    pub fn live_rows(&self) -> u64 {
+        self.iter().map(|file| file.live_rows()).sum()
+    }
+
     pub fn version(&self) -> Option<u64> {
         self.log.map(|log| log.version)
     }

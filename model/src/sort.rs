@@ -1,5 +1,7 @@
 //! Sorts rows by position and key, without moving them.
 
+use std::ops::Range;
+
 use crate::{ChangeBatch, RowRef};
 
 /// Runs up to this long are quicker to compare in full.
@@ -20,16 +22,19 @@ impl Entry {
     }
 }
 
-pub fn sort_rows(batches: &[ChangeBatch], rows: &mut [RowRef]) {
+/// Returns the stretches of `rows` that share a position and a key, in order.
+pub fn sort_rows(batches: &[ChangeBatch], rows: &mut [RowRef]) -> Vec<Range<usize>> {
     let mut entries: Vec<_> =
         rows.iter().map(|&(batch, row)| Entry { window: 0, batch: batch as u32, row: row as u32 }).collect();
     // Each is a range of entries whose positions agree up to a depth.
-    let mut unsorted = vec![(0..entries.len(), 0)];
+    let (mut unsorted, mut repeats) = (vec![(0..entries.len(), 0)], Vec::new());
     while let Some((range, depth)) = unsorted.pop() {
         let run = &mut entries[range.clone()];
         let Some(places) = (run.len() > SHORT_RUN).then(|| varying_bytes(batches, run, depth)).flatten() else {
-            let key = |entry: &Entry| batches[entry.batch as usize].key(entry.row as usize);
-            run.sort_unstable_by(|a, b| a.position(batches).cmp(b.position(batches)).then_with(|| key(a).cmp(&key(b))));
+            let identity =
+                |entry: &Entry| (entry.position(batches), batches[entry.batch as usize].key(entry.row as usize));
+            run.sort_unstable_by_key(identity);
+            repeats.extend(ties(run, range.start, |a, b| identity(a) == identity(b)));
             continue;
         };
         for entry in run.iter_mut() {
@@ -37,17 +42,21 @@ pub fn sort_rows(batches: &[ChangeBatch], rows: &mut [RowRef]) {
             entry.window = u64::from_be_bytes(places.map(|place| position.get(place).copied().unwrap_or(0)));
         }
         run.sort_unstable_by_key(|entry| entry.window);
-        let mut start = range.start;
-        for tied in run.chunk_by(|a, b| a.window == b.window) {
-            if tied.len() > 1 {
-                unsorted.push((start..start + tied.len(), places[places.len() - 1] + 1));
-            }
-            start += tied.len();
-        }
+        let tied = ties(run, range.start, |a, b| a.window == b.window);
+        unsorted.extend(tied.map(|tied| (tied, places[places.len() - 1] + 1)));
     }
     for (row, entry) in rows.iter_mut().zip(entries) {
         *row = (entry.batch as usize, entry.row as usize);
     }
+    repeats.sort_unstable_by_key(|repeat| repeat.start);
+    repeats
+}
+
+/// The stretches of two or more entries that are the same, counting from `start`.
+fn ties(run: &[Entry], start: usize, is_same: impl Fn(&Entry, &Entry) -> bool) -> impl Iterator<Item = Range<usize>> {
+    let stretches =
+        run.chunk_by(is_same).scan(start, |end, tied| Some(std::mem::replace(end, *end + tied.len())..*end));
+    stretches.filter(|tied| tied.len() > 1)
 }
 
 /// The first eight places from `depth` on at which the positions differ, if there are any. Most bytes of an LSN are
@@ -115,8 +124,10 @@ mod tests {
             );
             let batches = [batch.unwrap()];
             let mut rows = ChangeBatch::all_rows(&batches);
-            sort_rows(&batches, &mut rows);
+            let repeats = sort_rows(&batches, &mut rows);
             positions.sort();
+            let repeated = positions.chunk_by(|a, b| a == b).filter(|same| same.len() > 1);
+            assert!(repeats.into_iter().map(|rows| &positions[rows]).eq(repeated));
             assert!(rows.iter().map(|(_, row)| batches[0].position(*row)).eq(&positions));
         }
     }

@@ -8,6 +8,7 @@ mod epochs;
 mod fill;
 mod reorder;
 mod retries;
+mod stamp;
 pub mod state;
 mod winners;
 
@@ -16,4 +17,4 @@ pub use epochs::{Epoch, per_epoch};
 pub use fill::{earlier_versions, fill};
 pub use reorder::{Bounds, Released, Reorder};
 pub use retries::Retries;
-pub use winners::{Candidates, Winners};
+pub use winners::Winners;

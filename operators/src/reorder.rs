@@ -1,10 +1,10 @@
-//! Holds rows until the frontier passes them, and then gives them out sorted.
+//! Holds rows until the frontier passes them.
 //!
 //! Rows stay in the batches that they were decoded into. Only a batch that is mostly released is copied, to free it.
 
 use std::sync::Arc;
 
-use tidewell_model::{ChangeBatch, Position, Result, RowRef, Schema, sort_rows};
+use tidewell_model::{ChangeBatch, Position, Result, RowRef, Schema};
 
 /// Fewer late rows than this wait for the commit, so that they share one look into history and one file.
 const LATE_ROWS_MIN: usize = 8192;
@@ -32,11 +32,11 @@ struct Parcel {
     bytes: usize,
 }
 
-/// Sorted by position and key. The first `late` rows are late.
+/// Rows of `batches`, in no order.
 pub struct Released {
     pub batches: Vec<ChangeBatch>,
-    pub rows: Vec<RowRef>,
-    pub late: usize,
+    pub late: Vec<RowRef>,
+    pub on_time: Vec<RowRef>,
 }
 
 impl Reorder {
@@ -64,7 +64,7 @@ impl Reorder {
 
     /// `with_late` gives out late rows however few they are.
     pub fn release(&mut self, schema: &Arc<Schema>, bounds: &Bounds, with_late: bool) -> Result<Released> {
-        let (mut rows, mut late) = (Vec::new(), Vec::new());
+        let (mut rows, mut late) = (Vec::with_capacity(self.rows()), Vec::new());
         for (index, Parcel { batch, rows: held, .. }) in self.parcels.iter_mut().enumerate() {
             *batch = batch.conform(schema)?;
             let (late_below, release_below) = (Bound::new(&bounds.late_below), Bound::new(&bounds.release_below));
@@ -82,12 +82,8 @@ impl Reorder {
             late.drain(..).for_each(|(parcel, row)| self.parcels[parcel].rows.push(row as u32));
         }
         let batches: Vec<_> = self.parcels.iter().map(|parcel| parcel.batch.clone()).collect();
-        sort_rows(&batches, &mut late);
-        sort_rows(&batches, &mut rows);
-        let late_rows = late.len();
-        rows.splice(..0, late);
         self.compact(schema, |parcel| parcel.rows.len() * 4 < parcel.first_rows)?;
-        Ok(Released { batches, rows, late: late_rows })
+        Ok(Released { batches, late, on_time: rows })
     }
 
     /// All the rows that wait, in one batch.

@@ -1,31 +1,33 @@
 //! Current state: each key's newest version, in a differential arrangement.
 //!
 //! The version is the collection's *difference*, and adding two keeps the newer. So the arrangement merges down to
-//! one entry for each key whatever the order of arrival, and `count_total` reports each change of it as a retraction
-//! and an addition. A deleted key keeps a version with no value, for ever, so that no older row can revive it.
+//! one entry for each key whatever the order of arrival, and each batch that it seals says which versions were
+//! replaced. A deleted key keeps a version with no value, for ever, so that no older row can revive it.
 //!
 //! Updates must already be partitioned by key.
 
 use std::num::NonZeroU64;
+use std::rc::Rc;
 
 use differential_dataflow::batcher::{Batcher, Extract};
 use differential_dataflow::difference::{IsZero, Semigroup};
-use differential_dataflow::operators::CountTotal;
 use differential_dataflow::operators::arrange::TraceAgent;
 use differential_dataflow::operators::arrange::arrangement::arrange_core;
 use differential_dataflow::trace::cursor::cursor_list;
-use differential_dataflow::trace::implementations::ord_neu::{OrdKeySpine, VecOrdKeyBuilder};
-use differential_dataflow::trace::{Builder, Cursor, TraceReader};
-use differential_dataflow::{ExchangeData, VecCollection, consolidation};
+use differential_dataflow::trace::implementations::ord_neu::key_batch::{OrdKeyBatch, OrdKeyStorage};
+use differential_dataflow::trace::implementations::ord_neu::{OrdKeySpine, Upds};
+use differential_dataflow::trace::implementations::{BatchContainer, Vector};
+use differential_dataflow::trace::{Cursor, SpanOf, TraceReader};
+use differential_dataflow::{ExchangeData, consolidation};
 use serde::{Deserialize, Serialize};
 use tidewell_model::Key;
-use tidewell_model::position::Packed;
 use timely::dataflow::StreamVec;
 use timely::dataflow::channels::pact::Pipeline;
 use timely::progress::frontier::AntichainRef;
 
 use crate::Epoch;
 use crate::epochs::append;
+pub use crate::stamp::Stamp;
 
 /// Names a row of `current` for as long as a run lasts, whichever file it is moved to.
 pub type RowId = NonZeroU64;
@@ -53,7 +55,7 @@ impl TableKey {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version<V> {
-    pub position: Packed,
+    pub position: Stamp,
     /// `None` for a deleted key.
     pub value: Option<V>,
 }
@@ -74,20 +76,48 @@ impl<V: Clone + Ord> Semigroup for Version<V> {
 
 pub type Update<V> = ((TableKey, ()), Epoch, Version<V>);
 
+type Batch<V> = OrdKeyBatch<Vector<Update<V>>>;
+type Spine<V> = OrdKeySpine<TableKey, Epoch, Version<V>>;
+
+/// An epoch's updates, as the arrangement has taken them in.
+pub type Sealed<V> = SpanOf<Spine<V>>;
+
 /// Reads the arrangement. It must be told of each epoch that passes, or the arrangement can't merge.
-pub struct State<V: ExchangeData>(TraceAgent<OrdKeySpine<TableKey, Epoch, Version<V>>>);
+pub struct State<V: ExchangeData>(TraceAgent<Spine<V>>);
 
-pub type Versions<'scope, V> = VecCollection<'scope, Epoch, (TableKey, Version<V>), isize>;
-
-/// Each key's newest version, as a collection, and a handle for looking keys up.
-pub fn newest<'scope, V: ExchangeData>(
+/// Arranges `updates`. Returns the batches that this seals, and a handle for reading them and looking keys up.
+pub fn arrange<'scope, V: ExchangeData>(
     updates: StreamVec<'scope, Epoch, Update<V>>,
-) -> (Versions<'scope, V>, State<V>) {
+) -> (StreamVec<'scope, Epoch, Sealed<V>>, State<V>) {
     let batcher = |_, _| SortOnce { updates: Vec::new(), least_epoch: None };
-    let arranged =
-        arrange_core::<_, _, _, OrdKeySpine<TableKey, Epoch, Version<V>>>(updates, Pipeline, "State", batcher);
-    let state = State(arranged.trace.clone());
-    (arranged.count_total(), state)
+    let arranged = arrange_core::<_, _, _, Spine<V>>(updates, Pipeline, "State", batcher);
+    (arranged.stream, State(arranged.trace))
+}
+
+/// Looks up ascending keys in some batches.
+struct Walk<V: ExchangeData>(Vec<(Rc<Batch<V>>, usize)>);
+
+impl<V: ExchangeData> Walk<V> {
+    fn new(batches: Option<Vec<Rc<Batch<V>>>>) -> Self {
+        let batches = batches.expect("the trace is not compacted past what is asked for");
+        Self(batches.into_iter().map(|batch| (batch, 0)).collect())
+    }
+
+    #[inline]
+    fn newest(&mut self, key: &TableKey) -> Option<&Version<V>> {
+        let found = self.0.iter_mut().filter_map(|(batch, index)| {
+            let keys = &batch.storage.keys;
+            *index += keys.advance(*index, keys.len(), |other| other < key);
+            (keys[..].get(*index)? == key).then(|| newest_at(batch, *index))
+        });
+        found.flatten().max()
+    }
+}
+
+#[inline]
+fn newest_at<V: ExchangeData>(batch: &Batch<V>, index: usize) -> Option<&Version<V>> {
+    let (start, end) = batch.storage.upds.bounds(index);
+    batch.storage.upds.diffs[start..end].iter().max()
 }
 
 impl<V: ExchangeData> State<V> {
@@ -96,13 +126,22 @@ impl<V: ExchangeData> State<V> {
         self.0.set_physical_compaction(AntichainRef::new(&[epoch]));
     }
 
+    /// Visits each key that `sealed` gives a newer version, with the value that it had and the one that it has now.
+    ///
+    /// This is what `count_total` would report, without a copy of each version on its way to the next operator.
+    pub fn replacements(&mut self, sealed: &Sealed<V>, mut visit: impl FnMut(TableKey, Option<&V>, Option<&V>)) {
+        let Some(batch) = &sealed.inner else { return };
+        let mut earlier = Walk::new(self.0.batches_through(sealed.lower().borrow()));
+        for (index, key) in batch.storage.keys.iter().enumerate() {
+            let (old, new) = (earlier.newest(key), newest_at(batch, index));
+            if new > old {
+                visit(*key, old.and_then(|old| old.value.as_ref()), new.and_then(|new| new.value.as_ref()));
+            }
+        }
+    }
+
     pub fn get(&mut self, key: TableKey) -> Option<Version<V>> {
-        let mut found = None;
-        self.scan(key, |next, version| {
-            found = (next == key).then_some(version);
-            false
-        });
-        found
+        Walk::new(self.0.batches_through(AntichainRef::new(&[]))).newest(&key).cloned()
     }
 
     /// Visits keys in order from `from`, for as long as `visit` returns true.
@@ -135,7 +174,7 @@ impl<V: ExchangeData> Batcher<Vec<Update<V>>> for SortOnce<V> {
 
 impl<V: ExchangeData> Extract for SortOnce<V> {
     type Time = Epoch;
-    type Output = <VecOrdKeyBuilder<TableKey, Epoch, Version<V>> as Builder>::Output;
+    type Output = Batch<V>;
 
     fn extract<'a>(&'a mut self, upper: AntichainRef<'_, Epoch>) -> (Option<Self::Output>, AntichainRef<'a, Epoch>) {
         let later = self.updates.extract_if(.., |(_, epoch, _)| upper.less_equal(epoch)).collect();
@@ -143,9 +182,26 @@ impl<V: ExchangeData> Extract for SortOnce<V> {
         // Comparing keys alone is quicker than what consolidation does, which then finds them in order.
         ready.sort_unstable_by_key(|((key, ()), _, _)| *key);
         consolidation::consolidate_updates(&mut ready);
-        let mut builder = VecOrdKeyBuilder::with_capacity(ready.len(), 0, ready.len());
-        builder.push(&mut ready);
         self.least_epoch = self.updates.iter().map(|(_, epoch, _)| *epoch).min();
-        (builder.done(), AntichainRef::new(self.least_epoch.as_slice()))
+        ((!ready.is_empty()).then(|| batch_of(ready)), AntichainRef::new(self.least_epoch.as_slice()))
     }
+}
+
+/// The stock builder copies each version three times. These are consolidated already, and can be moved.
+fn batch_of<V: ExchangeData>(sorted: Vec<Update<V>>) -> Batch<V> {
+    let updates = sorted.len();
+    let mut storage = OrdKeyStorage::<Vector<Update<V>>> {
+        keys: Vec::with_capacity(updates),
+        upds: Upds::with_capacity(updates + 1, updates),
+    };
+    let mut sorted = sorted.into_iter().peekable();
+    while let Some(((key, ()), epoch, version)) = sorted.next() {
+        storage.upds.times.push(epoch);
+        storage.upds.diffs.push(version);
+        if sorted.peek().is_none_or(|((next, ()), ..)| *next != key) {
+            storage.keys.push(key);
+            storage.upds.offs.push(storage.upds.diffs.len());
+        }
+    }
+    OrdKeyBatch { storage, updates, value: vec![()] }
 }

@@ -1,81 +1,131 @@
 //! The newest row of each key since the last flush.
 //!
-//! A key that changes many times between commits reaches the arrangement and `current` once.
+//! A key that changes many times between commits reaches the arrangement and `current` once. Rows are numbered as
+//! they are offered and keep their numbers, so superseded ones are freed without touching the map of keys.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
+use arrow::array::BooleanBufferBuilder;
+use arrow::util::bit_chunk_iterator::UnalignedBitChunk;
+use arrow::util::bit_iterator::BitIndexU32Iterator;
 use foldhash::HashMap;
 use tidewell_model::{ChangeBatch, Key, Op, Position, Result, RowRef, Schema};
 
-#[derive(Default)]
 pub struct Winners {
-    batches: Vec<ChangeBatch>,
+    lots: Vec<Lot>,
     /// Keys are split in two, since a `u128` would pad each entry by a third.
-    newest: HashMap<[u64; 2], (u32, u32)>,
+    newest: HashMap<[u64; 2], usize>,
+    /// For each number, whether that row is its key's newest.
+    wins: BooleanBufferBuilder,
     highest: Position,
-    rows: usize,
-    bytes: usize,
 }
 
-/// Rows that may become current, in their order in memory, which is the quickest to copy them in.
-#[derive(Clone, Default)]
-pub struct Candidates {
-    pub batches: Vec<ChangeBatch>,
-    pub rows: Vec<RowRef>,
+/// What is left of a batch that was offered.
+struct Lot {
+    batch: ChangeBatch,
+    bytes: usize,
+    /// The number of the first row that was offered, and how many were.
+    first: usize,
+    offered: usize,
+    /// Which of those are left, unless all are.
+    left: Option<Vec<u32>>,
+}
+
+impl Lot {
+    fn count_winners(&self, wins: &BooleanBufferBuilder) -> usize {
+        UnalignedBitChunk::new(wins.as_slice(), self.first, self.offered).count_ones()
+    }
+
+    /// The rows of `batch` that win.
+    fn winners(&self, wins: &BooleanBufferBuilder) -> Vec<u32> {
+        let Some(left) = &self.left else {
+            let mut rows = Vec::with_capacity(self.count_winners(wins));
+            rows.extend(BitIndexU32Iterator::new(wins.as_slice(), self.first, self.offered));
+            return rows;
+        };
+        // Written without a branch, which could not be predicted.
+        let (mut rows, mut count) = (vec![0; left.len()], 0);
+        for (offered, row) in left.iter().zip(0..) {
+            rows[count] = row;
+            count += usize::from(wins.get_bit(self.first + *offered as usize));
+        }
+        rows.truncate(count);
+        rows
+    }
 }
 
 fn halves(key: Key) -> [u64; 2] {
     [(key.0 >> 64) as u64, key.0 as u64]
 }
 
+fn find(lots: &[Lot], number: usize) -> RowRef {
+    let lot = lots.partition_point(|lot| lot.first <= number) - 1;
+    let offered = number - lots[lot].first;
+    (lot, lots[lot].left.as_ref().map_or(offered, |left| left.partition_point(|row| (*row as usize) < offered)))
+}
+
+impl Default for Winners {
+    fn default() -> Self {
+        let (lots, newest, highest) = Default::default();
+        Self { lots, newest, wins: BooleanBufferBuilder::new(0), highest }
+    }
+}
+
 impl Winners {
-    /// The memory in use, superseded rows included.
-    pub fn bytes(&self) -> usize {
-        self.bytes
+    /// How many keys there are.
+    pub fn count(&self) -> usize {
+        self.newest.len()
     }
 
-    /// The memory that compaction would leave in use.
+    /// The memory in use, superseded rows included.
+    pub fn bytes(&self) -> usize {
+        self.lots.iter().map(|lot| lot.bytes).sum()
+    }
+
+    /// The memory that the newest rows alone take.
     pub fn live_bytes(&self) -> usize {
-        self.bytes / self.rows.max(1) * self.newest.len()
+        self.bytes() / self.lots.iter().map(|lot| lot.batch.len()).sum::<usize>().max(1) * self.newest.len()
     }
 
     /// Takes a batch that is sorted by position.
     pub fn offer(&mut self, batch: &ChangeBatch) {
         let Some(last) = batch.len().checked_sub(1) else { return };
-        let is_all_newer = batch.position(0) > &self.highest[..];
-        let index = self.batches.len() as u32;
-        self.batches.push(batch.clone());
-        for row in (0..batch.len()).filter(|row| batch.op(*row) != Op::Truncate) {
-            match self.newest.entry(halves(batch.key(row))) {
-                Entry::Vacant(entry) => _ = entry.insert((index, row as u32)),
-                Entry::Occupied(mut entry) => {
-                    let (old_batch, old_row) = *entry.get();
-                    if is_all_newer || batch.position(row) > self.batches[old_batch as usize].position(old_row as usize)
-                    {
-                        entry.insert((index, row as u32));
-                    }
+        let (is_all_newer, first) = (batch.position(0) > &self.highest[..], self.wins.len());
+        self.lots.push(Lot { batch: batch.clone(), bytes: batch.bytes(), first, offered: batch.len(), left: None });
+        self.wins.append_n(batch.len(), true);
+        let is_newer = |row: usize, known: usize| {
+            let (lot, known) = find(&self.lots, known);
+            batch.position(row) > self.lots[lot].batch.position(known)
+        };
+        for (row, number) in (0..batch.len()).zip(first..) {
+            let loser = match self.newest.entry(halves(batch.key(row))) {
+                _ if batch.op(row) == Op::Truncate => number,
+                Entry::Occupied(mut known) if is_all_newer || is_newer(row, *known.get()) => known.insert(number),
+                Entry::Occupied(_) => number,
+                Entry::Vacant(new) => {
+                    new.insert(number);
+                    continue;
                 }
-            }
+            };
+            self.wins.set_bit(loser, false);
         }
         self.highest = std::mem::take(&mut self.highest).max(batch.position(last).into());
-        self.rows += batch.len();
-        self.bytes += batch.bytes();
     }
 
     /// A key's newest position, and whether the key is live there.
     pub fn get(&self, key: Key) -> Option<(&[u8], bool)> {
-        let (batch, row) = self.locate(key).map(|(batch, row)| (&self.batches[batch], row))?;
+        let (batch, row) = self.locate(key).map(|(lot, row)| (&self.lots[lot].batch, row))?;
         Some((batch.position(row), batch.op(row) != Op::Delete))
     }
 
     /// Where a key's newest row is among [`Self::batches`].
     pub fn locate(&self, key: Key) -> Option<RowRef> {
-        self.newest.get(&halves(key)).map(|(batch, row)| (*batch as usize, *row as usize))
+        self.newest.get(&halves(key)).map(|number| find(&self.lots, *number))
     }
 
-    pub fn batches(&self) -> &[ChangeBatch] {
-        &self.batches
+    pub fn batches(&self) -> impl ExactSizeIterator<Item = &ChangeBatch> {
+        self.lots.iter().map(|lot| &lot.batch)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = Key> {
@@ -84,7 +134,7 @@ impl Winners {
 
     /// Brings the rows under `schema`, which for events can change their positions.
     pub fn conform(&mut self, schema: &Arc<Schema>) -> Result<()> {
-        for batch in self.batches.iter_mut().filter(|batch| !Arc::ptr_eq(&batch.schema, schema)) {
+        for Lot { batch, .. } in self.lots.iter_mut().filter(|lot| !Arc::ptr_eq(&lot.batch.schema, schema)) {
             *batch = batch.conform(schema)?;
         }
         Ok(())
@@ -92,40 +142,62 @@ impl Winners {
 
     /// Frees superseded rows. Only batches that are mostly such rows are copied.
     pub fn compact(&mut self) -> Result<()> {
-        // For each row that is some key's newest, its number once the others are gone.
-        let mut numbers: Vec<_> = self.batches.iter().map(|batch| vec![None; batch.len()]).collect();
-        self.newest.values().for_each(|(batch, row)| numbers[*batch as usize][*row as usize] = Some(*row));
-        let (mut batches, mut batch_numbers) = (Vec::new(), Vec::new());
-        for (batch, numbers) in std::mem::take(&mut self.batches).into_iter().zip(&mut numbers) {
-            batch_numbers.push(batches.len() as u32);
-            let live: Vec<_> = numbers.iter().flatten().copied().collect();
-            if live.len() * 2 >= batch.len() {
-                batches.push(batch);
-            } else if !live.is_empty() {
-                numbers.iter_mut().flatten().zip(0..).for_each(|(number, new)| *number = new);
-                batches.push(batch.take(&live)?);
+        for lot in self.lots.iter_mut().filter(|lot| lot.count_winners(&self.wins) * 2 < lot.batch.len()) {
+            let mut rows = lot.winners(&self.wins);
+            lot.batch = lot.batch.take(&rows)?;
+            lot.bytes = lot.batch.bytes();
+            if let Some(left) = &lot.left {
+                rows.iter_mut().for_each(|row| *row = left[*row as usize]);
             }
+            lot.left = Some(rows);
         }
-        for (batch, row) in self.newest.values_mut() {
-            (*batch, *row) =
-                (batch_numbers[*batch as usize], numbers[*batch as usize][*row as usize].unwrap_or_default());
-        }
-        self.rows = batches.iter().map(ChangeBatch::len).sum();
-        self.bytes = batches.iter().map(ChangeBatch::bytes).sum();
-        self.batches = batches;
+        self.lots.retain(|lot| !lot.batch.is_empty());
         Ok(())
     }
 
-    /// Gives up all rows but those below `floor`, which are dead.
-    pub fn drain(&mut self, floor: &[u8]) -> Candidates {
-        let Self { batches, newest, .. } = std::mem::take(self);
-        let mut wins: Vec<_> = batches.iter().map(|batch| vec![false; batch.len()]).collect();
-        newest.into_values().for_each(|(batch, row)| wins[batch as usize][row as usize] = true);
-        let mut rows = Vec::new();
-        for (index, (batch, wins)) in batches.iter().zip(wins).enumerate() {
-            let is_above_floor = |row: &usize| floor.is_empty() || batch.position(*row) >= floor;
-            rows.extend((0..batch.len()).filter(|row| wins[*row]).filter(is_above_floor).map(|row| (index, row)));
+    /// Gives up each batch with its winning rows, but for those below `floor`, which are dead.
+    pub fn drain(&mut self, floor: &[u8]) -> impl Iterator<Item = (ChangeBatch, Vec<u32>)> {
+        let Self { lots, wins, .. } = std::mem::take(self);
+        lots.into_iter().map(move |lot| {
+            let (mut rows, dead) = (lot.winners(&wins), lot.batch.rows_before(floor));
+            rows.drain(..rows.partition_point(|row| (*row as usize) < dead));
+            (lot.batch, rows)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use arrow::array::{BinaryArray, Decimal128Array};
+
+    use super::*;
+
+    #[test]
+    fn keeps_each_keys_newest_row_through_compactions() {
+        let (mut rng, mut winners, mut newest) = (fastrand::Rng::with_seed(1), Winners::default(), BTreeMap::new());
+        for round in 0..200_u32 {
+            let start = if rng.u8(..4) == 0 { rng.u32(..=round) } else { round };
+            let rows: Vec<_> = (0..rng.u32(..100)).map(|row| ([start, round, row], rng.u128(..300))).collect();
+            let positions = BinaryArray::from_iter_values(rows.iter().map(|(at, _)| at.map(u32::to_be_bytes).concat()));
+            let (ops, times) = (vec![Op::Update as u8; rows.len()].into(), vec![0; rows.len()].into());
+            let keys = Decimal128Array::from_iter_values(rows.iter().map(|(_, key)| *key as i128));
+            let batch = ChangeBatch { ops, times, positions, keys, ..ChangeBatch::empty(&Arc::default()) };
+            for row in 0..batch.len() {
+                let known: &mut Vec<u8> = newest.entry(batch.key(row)).or_default();
+                *known = batch.position(row).max(known).to_vec();
+            }
+            winners.offer(&batch);
+            winners.compact().unwrap();
+            assert!(newest.iter().all(|(key, position)| winners.get(*key) == Some((position, true))));
         }
-        Candidates { batches, rows }
+        assert!(winners.bytes() <= 3 * winners.live_bytes());
+        let rows = |(batch, rows): (ChangeBatch, Vec<u32>)| {
+            rows.into_iter().map(move |row| (batch.key(row as usize), batch.position(row as usize).to_vec()))
+        };
+        let mut drained: Vec<_> = winners.drain(&[]).flat_map(rows).collect();
+        drained.sort();
+        assert_eq!(drained, Vec::from_iter(newest));
     }
 }

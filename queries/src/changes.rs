@@ -60,7 +60,7 @@ impl Predecessors {
             .map(|row| latest.insert(rows.key(row), (own, row)).or_else(|| self.0.locate(rows.key(row))));
         let before = before.collect();
         self.0.offer(rows);
-        Ok((self.0.batches().to_vec(), before))
+        Ok((self.0.batches().cloned().collect(), before))
     }
 }
 
@@ -197,10 +197,9 @@ impl Table<'_> {
             }
             write(ChangeBatch::gather(&self.schema, &batches, &ended)?, ends)
         })?;
-        let open = predecessors.0.drain(&[]);
-        let rows: Vec<_> =
-            open.rows.into_iter().filter(|(batch, row)| wanted.contains(&open.batches[*batch].key(*row))).collect();
-        rows.chunks(1 << 14)
-            .try_for_each(|rows| write(ChangeBatch::gather(&self.schema, &open.batches, rows)?, vec![None; rows.len()]))
+        predecessors.0.drain(&[]).try_for_each(|(batch, mut open)| {
+            open.retain(|row| wanted.contains(&batch.key(*row as usize)));
+            write(batch.take(&open)?, vec![None; open.len()])
+        })
     }
 }

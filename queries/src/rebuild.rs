@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use roaring::RoaringTreemap;
 use tidewell_model::record::LakeState;
-use tidewell_model::{ChangeBatch, Error, Op, Result, Schema};
+use tidewell_model::{Error, Op, Result, Schema};
 use tidewell_sinks::store::in_parallel;
 use tidewell_sinks::{Committer, Lake, Staged, TableFiles, Writer, stored};
 
@@ -80,8 +80,8 @@ impl Table<'_> {
                 .iter()
                 .map(|stored| stored::to_changes(stored, &self.schema))
                 .collect::<Result<Vec<_>>>()?;
-            let (rows, mut writer) = (ChangeBatch::concat(&self.schema, &parts)?, new_writer());
-            let file = writer.current(self.name, &rows)?;
+            let mut writer = new_writer();
+            let file = writer.current(self.name, &parts)?;
             writer.sync().map(|()| (file, RoaringTreemap::new()))
         })?;
         let deleted: Vec<_> = newest.iter().filter(|(_, version)| version.op == Op::Delete).collect();

@@ -1,9 +1,10 @@
-//! Encodes a batch as one Parquet file.
+//! Encodes rows as one Parquet file.
 //!
 //! A general compressor is most of the cost of writing Parquet, and gains little on a column that is already delta-
 //! or dictionary-encoded. So each column gets the encoding that suits it, and only the rest get zstd.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::compute::interleave_record_batch;
 use arrow::datatypes::DataType;
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
@@ -11,8 +12,8 @@ use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
-use tidewell_model::Result;
 use tidewell_model::record::DataFile;
+use tidewell_model::{Result, RowRef};
 
 use crate::delta;
 use crate::stored::POSITION;
@@ -84,19 +85,47 @@ fn is_sorted(array: &ArrayRef) -> bool {
 
 /// The file, and its entry. Its name starts with the `commit` that it is meant for, which tells clean-up when an
 /// unused file can no longer be committed.
-pub(crate) fn encode(batch: &RecordBatch, indexed: &[String], commit: u64) -> Result<(DataFile, Bytes)> {
-    let options = ArrowWriterOptions::new().with_properties(properties(batch, indexed)).with_skip_arrow_metadata(true);
-    let memory_bytes: usize = batch.columns().iter().map(tidewell_model::array_bytes).sum();
-    let mut bytes = Vec::with_capacity(memory_bytes / 3);
-    let mut writer = ArrowWriter::try_new_with_options(&mut bytes, batch.schema(), options)?;
-    writer.write(batch)?;
-    let stats = delta::stats(&writer.close()?, batch.schema_ref())?;
+pub(crate) fn encode(batches: &[RecordBatch], indexed: &[String], commit: u64) -> Result<(DataFile, Bytes)> {
+    let largest = batches.iter().max_by_key(|batch| batch.num_rows()).expect("a file has a batch");
+    write(largest, batches.iter().cloned().map(Ok), indexed, commit)
+}
+
+/// Like [`encode`], for the rows in `order`. They are copied a few at a time.
+pub(crate) fn encode_in_order(
+    batches: &[RecordBatch],
+    order: &[RowRef],
+    indexed: &[String],
+    commit: u64,
+) -> Result<(DataFile, Bytes)> {
+    let batches: Vec<_> = batches.iter().collect();
+    let mut parts = order.chunks(PAGE_ROWS).map(|rows| Ok(interleave_record_batch(&batches, rows)?));
+    let first: RecordBatch = parts.next().expect("a file has rows")?;
+    write(&first, std::iter::once(Ok(first.clone())).chain(parts), indexed, commit)
+}
+
+fn write(
+    sample: &RecordBatch,
+    batches: impl Iterator<Item = Result<RecordBatch>>,
+    indexed: &[String],
+    commit: u64,
+) -> Result<(DataFile, Bytes)> {
+    let options = ArrowWriterOptions::new().with_properties(properties(sample, indexed)).with_skip_arrow_metadata(true);
+    let (mut writer, mut memory_bytes) = (ArrowWriter::try_new_with_options(Vec::new(), sample.schema(), options)?, 0);
+    for batch in batches {
+        let batch = batch?;
+        memory_bytes += batch.columns().iter().map(tidewell_model::array_bytes).sum::<usize>();
+        writer.write(&batch)?;
+    }
+    // With room for the footer, the file is not moved as it grows.
+    let room = writer.in_progress_size() * 17 / 16 + 256 * sample.num_columns();
+    writer.inner_mut().reserve(room);
+    let (metadata, bytes) = (writer.finish()?, std::mem::take(writer.inner_mut()));
     let file = DataFile {
         name: file_name(commit, "parquet"),
         bytes: bytes.len() as u64,
-        rows: batch.num_rows() as u64,
+        rows: metadata.file_metadata().num_rows() as u64,
         memory_bytes: memory_bytes as u64,
-        stats,
+        stats: delta::stats(&metadata, sample.schema_ref())?,
         ..DataFile::default()
     };
     Ok((file, bytes.into()))

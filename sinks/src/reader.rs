@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, BooleanBufferBuilder, RecordBatch};
 use arrow::datatypes::{SchemaRef, TimestampMicrosecondType};
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
@@ -50,7 +50,7 @@ impl Lake {
     ) -> Result<(StoredFile, Option<RowSelection>, RoaringBitmap)> {
         let deleted = deletions::read(self, folder, file)?;
         let mask = || {
-            let mut live = arrow::array::BooleanBufferBuilder::new(file.rows as usize);
+            let mut live = BooleanBufferBuilder::new(file.rows as usize);
             live.append_n(file.rows as usize, true);
             deleted.range(..file.rows as u32).for_each(|row| live.set_bit(row as usize, false));
             RowSelection::from_filters(&[BooleanArray::new(live.finish(), None)])
@@ -146,7 +146,6 @@ impl StoredFile {
         // An event's position starts with its time, which is all that the order column can tell.
         let is_time = order == crate::stored::TIME;
         let known = |position: &[u8]| if is_time { position.len().min(MICROS_BYTES) } else { position.len() };
-        let ends_before = |index: usize, value: &[u8]| &ranges[index].1[..known(ranges[index].1)] < value;
         let starts_by =
             |index: usize, value: &[u8]| ranges.get(index).is_some_and(|(start, _)| &start[..known(start)] <= value);
         let first_reaching = |value: &[u8]| ranges.partition_point(|(_, end)| &end[..known(end)] < value);
@@ -155,27 +154,35 @@ impl StoredFile {
         })?;
         let looked_at = pages.row_count();
         let rows = self.narrow(pages, &[order.to_string()], |batch| {
-            let values = batch.column(0);
-            let mut range = with_order(values, 0, first_reaching);
-            let mut is_wanted = |value: &[u8]| {
-                while range < ranges.len() && ends_before(range, value) {
-                    range += 1;
+            let (values, mut wanted) = (batch.column(0), BooleanBufferBuilder::new(batch.num_rows()));
+            let run = |from: usize, goes_on: &dyn Fn(&[u8]) -> bool| {
+                gallop(values.len() - from, |row| with_order(values, from + row, goes_on))
+            };
+            for (start, end) in &ranges[with_order(values, 0, first_reaching)..] {
+                wanted.append_n(run(wanted.len(), &|value| value < &start[..known(start)]), false);
+                wanted.append_n(run(wanted.len(), &|value| value <= &end[..known(end)]), true);
+                if wanted.len() == values.len() {
+                    break;
                 }
-                starts_by(range, value)
-            };
-            let mask = match values.as_binary_opt::<i32>() {
-                Some(positions) => (0..values.len()).map(|row| is_wanted(positions.value(row))).collect(),
-                None => values
-                    .as_primitive::<TimestampMicrosecondType>()
-                    .values()
-                    .iter()
-                    .map(|time| is_wanted(&ordered(*time)))
-                    .collect(),
-            };
-            Ok(BooleanArray::new(mask, None))
+            }
+            wanted.append_n(values.len() - wanted.len(), false);
+            Ok(BooleanArray::new(wanted.finish(), None))
         })?;
         Ok((rows, looked_at))
     }
+}
+
+/// How many of the first `count` numbers pass a test that only a first stretch of them does. A short one is found soon.
+fn gallop(count: usize, passes: impl Fn(usize) -> bool) -> usize {
+    let (mut passed, mut step) = (0, 1);
+    while passed + step <= count && passes(passed + step - 1) {
+        (passed, step) = (passed + step, step * 2);
+    }
+    while step > 1 {
+        step /= 2;
+        passed += if passed + step <= count && passes(passed + step - 1) { step } else { 0 };
+    }
+    passed
 }
 
 /// Runs `f` on a value of an order column, as position bytes.

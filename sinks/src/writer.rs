@@ -48,8 +48,8 @@ impl Writer {
         Self { lake, shard, commit: 0, queued: Vec::new(), storing: None }
     }
 
-    fn parquet(&mut self, folder: &str, batch: &RecordBatch, indexed: &[String]) -> Result<DataFile> {
-        let (file, bytes) = encode(batch, indexed, self.commit)?;
+    fn parquet(&mut self, folder: &str, batches: &[RecordBatch], indexed: &[String]) -> Result<DataFile> {
+        let (file, bytes) = encode(batches, indexed, self.commit)?;
         self.queued.push((format!("{folder}/{}", file.name), bytes));
         Ok(file)
     }
@@ -57,12 +57,13 @@ impl Writer {
     /// `batch` is sorted and not empty.
     pub fn history(&mut self, table: &str, batch: &ChangeBatch, late: bool) -> Result<Arc<DataFile>> {
         let rows = stored::from_changes(batch, Some((late, self.commit)))?;
-        let file = self.parquet(&Part::History.folder(table), &rows, &indexed_columns(&batch.schema))?;
+        let file = self.parquet(&Part::History.folder(table), &[rows], &indexed_columns(&batch.schema))?;
         Ok(Arc::new(DataFile { span: Some(span(batch, (self.commit, self.commit), Some(self.shard))), ..file }))
     }
 
-    pub fn current(&mut self, table: &str, batch: &ChangeBatch) -> Result<Arc<DataFile>> {
-        self.parquet(&Part::Current.folder(table), &stored::from_changes(batch, None)?, &[]).map(Arc::new)
+    pub fn current(&mut self, table: &str, batches: &[ChangeBatch]) -> Result<Arc<DataFile>> {
+        let rows = batches.iter().map(|batch| stored::from_changes(batch, None)).collect::<Result<Vec<_>>>()?;
+        self.parquet(&Part::Current.folder(table), &rows, &[]).map(Arc::new)
     }
 
     pub fn tombstones<'a>(
@@ -70,7 +71,7 @@ impl Writer {
         table: &str,
         rows: impl Iterator<Item = (Key, &'a [u8])> + Clone,
     ) -> Result<Arc<DataFile>> {
-        self.parquet(&Part::Tombstones.folder(table), &stored::from_tombstones(rows)?, &[]).map(Arc::new)
+        self.parquet(&Part::Tombstones.folder(table), &[stored::from_tombstones(rows)?], &[]).map(Arc::new)
     }
 
     /// These are read once at most, so they are stored as they are in memory.
@@ -82,7 +83,7 @@ impl Writer {
     }
 
     pub fn rejects(&mut self, rejects: &[Reject]) -> Result<Arc<DataFile>> {
-        self.parquet(stored::REJECTS, &stored::from_rejects(rejects, self.commit)?, &[]).map(Arc::new)
+        self.parquet(stored::REJECTS, &[stored::from_rejects(rejects, self.commit)?], &[]).map(Arc::new)
     }
 
     /// Starts to store the queued files, once those before them are stored. That wait is the sink's back-pressure.

@@ -55,10 +55,6 @@ fn lag(table: &Table<Files>) -> Option<Duration> {
     table.newest_time.and_then(DateTime::from_timestamp_micros).map(age)
 }
 
-fn current_rows(table: &Table<Files>) -> u64 {
-    table.current.iter().map(|file| file.live_rows()).sum()
-}
-
 fn to_text(state: &LakeState) -> String {
     if state.commit == 0 {
         return "The lake has no commit yet.\n".to_string();
@@ -66,7 +62,7 @@ fn to_text(state: &LakeState) -> String {
     let mut rows = ledger_rows(state.tables.iter().map(|(name, table)| (name, table.ledger)));
     rows[0].extend(["current rows", "lag"].map(str::to_string));
     for (row, table) in rows[1..].iter_mut().zip(state.tables.values()) {
-        row.push(table.current.log.map_or("no key".to_string(), |_| HumanCount(current_rows(table)).to_string()));
+        row.push(table.current.log.map_or("no key".to_string(), |_| HumanCount(table.current.live_rows()).to_string()));
         row.push(lag(table).map_or("-".to_string(), |lag| HumanDuration(lag).to_string()));
     }
     let time = state.time.to_rfc3339_opts(SecondsFormat::Secs, true);
@@ -89,7 +85,7 @@ fn to_json(state: &LakeState) -> Result<Value> {
         let mut entry = serde_json::to_value(table.ledger)?;
         entry["history_version"] = table.history.version().into();
         entry["current_version"] = table.current.version().into();
-        entry["current_rows"] = current_rows(table).into();
+        entry["current_rows"] = table.current.live_rows().into();
         entry["lag_seconds"] = lag(table).map(|lag| lag.as_secs_f64()).into();
         tables.insert(name.clone(), entry);
     }

@@ -9,6 +9,7 @@ use tidewell_testkit::workload::{
     self, Change, TABLES, TABLES_CONFIG, assert_lake, debezium_lines, disorder, simulate,
 };
 
+use crate::support::messages::{jsonl, mssql, row};
 use crate::support::{Project, delta, eventually};
 
 pub fn bank(lake: &str, source: &str) -> Project {
@@ -112,6 +113,33 @@ fn commits_cut_between_transactions_across_tables() {
             balances.iter().all(|balance| *balance == 0) && (seed.0 % 2 == 0 || balances.len() > 3),
             "{balances:?}"
         );
+    }
+}
+
+#[test]
+fn small_tables_wait_for_more_rows_and_lose_none() {
+    const SMALL_TABLES: u64 = 30;
+    let rng = &mut Rng::with_seed(1);
+    let copies = (0..6000).flat_map(|lsn| vec![lsn; 1 + usize::from(lsn % 7 == 0)]);
+    let mut arrivals: Vec<_> = copies.map(|lsn| (lsn + [0, 0, 0, rng.u64(..900)][rng.usize(..4)], lsn)).collect();
+    arrivals.sort();
+    let message = |(_, lsn): (u64, u64)| {
+        let mut message = mssql("c", row(lsn % 300, lsn), lsn);
+        message["source"]["table"] = format!("t{}", lsn % SMALL_TABLES).into();
+        message
+    };
+    let project = Project::of_files("commit_every = '1h'", "format = 'debezium'", "from = '*'\nkey = ['id']");
+    project.write("in/log", jsonl(&arrivals.into_iter().map(message).collect::<Vec<_>>()));
+    let limits = Limits { epoch_bytes: 32 << 10, ..Options::default().limits };
+    let options = Options { once: true, workers: 2, limits, ..Options::default() };
+    tidewell::run(&Plan::load(&project.path("pipeline.toml")).unwrap(), &options, &Arc::default()).unwrap();
+    for table in 0..SMALL_TABLES {
+        for (part, from) in [("history", 0), ("current", 5700)] {
+            let rows = project.table(&format!("t{table}/{part}"));
+            let mut found: Vec<_> = rows.iter().map(|row| row["v"].as_u64().unwrap()).collect();
+            found.sort();
+            assert_eq!(found, Vec::from_iter((from..6000).filter(|lsn| lsn % SMALL_TABLES == table)));
+        }
     }
 }
 

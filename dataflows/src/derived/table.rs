@@ -111,7 +111,7 @@ impl DerivedTable {
         let batches = [self.batch(&changes)?];
         if !ids.is_empty() {
             let live = batches[0].filter(|row| changes[row].0 != Op::Delete)?;
-            files.current.push((self.writer.current(&self.name, &live)?, ids));
+            files.current.push((self.writer.current(&self.name, &[live])?, ids));
         }
         let mut order = ChangeBatch::all_rows(&batches);
         sort_rows(&batches, &mut order);

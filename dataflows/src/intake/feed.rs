@@ -33,7 +33,9 @@ pub(crate) struct Feed {
     sleeping: BinaryHeap<Reverse<(Instant, usize)>>,
     /// When to look for new partitions. `None` while someone is, or when no one need again.
     pub discover_at: Option<Instant>,
-    pub has_discovered: bool,
+    has_discovered: bool,
+    /// How many tables the last chunk had rows of.
+    pub chunk_tables: usize,
     /// How many partitions workers have taken out to read.
     pub reading: usize,
     pub(super) pace: Pace,
@@ -71,6 +73,7 @@ impl Feed {
             discover_at: connector.is_some().then(Instant::now),
             has_discovered: connector.is_none(),
             connector: connector.map(|connector| Arc::new(Mutex::new(connector))),
+            chunk_tables: 1,
             once,
             lanes: Vec::new(),
             ready: BTreeSet::new(),
@@ -154,6 +157,7 @@ impl Feed {
 
     /// Learns from a partition's next chunk how far that has come.
     pub fn advance(&mut self, lane: usize, decoded: &mut Decoded) {
+        self.chunk_tables = decoded.batches.len();
         let watermark = &mut self.lanes[lane].watermark;
         self.transactions.add(std::mem::take(&mut decoded.stretches), watermark.high.is_empty());
         watermark.advance(

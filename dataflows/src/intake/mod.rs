@@ -24,6 +24,8 @@ use crate::{Control, Plan};
 
 /// Small enough to stay in a core's cache while it is decoded.
 const CHUNK_BYTES: usize = 1 << 20;
+/// A chunk grows by as much again for each so many tables that it has rows of, since each table's batch has a cost.
+const CHUNK_TABLES: usize = 8;
 /// Every partition must show its first rows before any can be released, so all first chunks together are bounded.
 const FIRST_CHUNKS_BYTES: usize = 32 << 20;
 
@@ -112,7 +114,7 @@ impl Intake {
             stop_by: None,
         };
         // Each worker gets a share of every chunk, and a share of a few rows would be mostly overhead.
-        let chunk_bytes = (CHUNK_BYTES * peers.div_ceil(4).min(8)).min(epoch_bytes);
+        let chunk_bytes = CHUNK_BYTES * peers.div_ceil(4).min(8);
         let (commit_every, commit_rows) = (plan.commit_every, plan.commit_rows);
         Self {
             catalogs,
@@ -228,7 +230,9 @@ impl Intake {
         let (name, number, backlog) = (lanes[lane].name.clone(), lanes[lane].chunks_read, lanes[lane].backlog);
         let slow_start = (FIRST_CHUNKS_BYTES / lanes.len()).max(4096) << (2 * number.min(8));
         let rows_left = if state.was_put_off { u64::MAX } else { self.commit_rows.saturating_sub(state.messages) };
-        let bytes_max = self.chunk_bytes.min(slow_start).min((rows_left as usize).saturating_mul(state.message_bytes));
+        let chunk_bytes =
+            (self.chunk_bytes * state.feeds[feed].chunk_tables.div_ceil(CHUNK_TABLES).max(1)).min(self.epoch_bytes);
+        let bytes_max = chunk_bytes.min(slow_start).min((rows_left as usize).saturating_mul(state.message_bytes));
         state.in_flight += 1;
         drop(state);
 

@@ -1,5 +1,6 @@
 //! One worker's share of every table, and what each stage of the graph does with it in an epoch.
 
+mod current;
 mod table;
 
 use std::cmp::Reverse;
@@ -7,13 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use roaring::RoaringTreemap;
 use tidewell_model::record::LakeState;
 use tidewell_model::{ChangeBatch, Error, Op, Position, Reject, Result};
-use tidewell_operators::state::{RowId, State, TableKey, Update, Version};
-use tidewell_operators::{Bounds, Candidates, Epoch, Winners, fill};
+use tidewell_operators::state::{RowId, Sealed, State, TableKey, Update};
+use tidewell_operators::{Bounds, Epoch, Winners, fill};
 use tidewell_sinks::{HistoryIndex, Lake, Staged, Writer};
 
+use self::current::Candidates;
 use self::table::{Lineage, Table};
 use crate::Plan;
 use crate::cut::{Cut, Mark};
@@ -50,11 +51,11 @@ pub(crate) struct Ordered {
     recovered: Vec<Update<RowId>>,
 }
 
-/// The rows that an epoch offers as current. Each table's have consecutive ids.
+/// The rows that an epoch offers as current, by their table's number.
 #[derive(Clone)]
 pub(crate) struct Offered {
     pub cut: Rc<Cut>,
-    tables: Vec<(usize, RowId, Candidates)>,
+    tables: Vec<Candidates>,
 }
 
 impl Shard {
@@ -119,8 +120,16 @@ impl Shard {
         // History is about to be read, this worker's last files included.
         self.writer.sync()?;
         self.forced.retain(|source, position| *position >= cut.bounds_of(source).release_below);
+        let has_room = !cut.commits && self.held_bytes() <= self.limits.held_bytes * 3 / 4;
         for number in 0..self.tables.len() {
-            self.release(number, None, &mut ordered, &mut lineage)?;
+            let table = &mut self.tables[number];
+            // Among many tables, each would get a tiny file in every epoch. Key changes and floors can't wait.
+            let is_due = !table.moves.is_empty() || cut.floors.iter().any(|(name, _)| *name == table.name);
+            if has_room && (1..self.limits.epoch_bytes / 16).contains(&table.reorder.bytes()) && !is_due {
+                table.waits_since.get_or_insert_with(|| cut.bounds_of(&table.schema.source).late_below);
+            } else {
+                self.release(number, None, &mut ordered, &mut lineage)?;
+            }
         }
         let mut largest_first: Vec<_> = (0..self.tables.len()).collect();
         largest_first.sort_by_cached_key(|number| Reverse(self.tables[*number].reorder.bytes()));
@@ -145,18 +154,21 @@ impl Shard {
         lineage: &mut Vec<Lineage>,
     ) -> Result<()> {
         let table = &mut self.tables[number];
+        let waits_since = table.waits_since.take();
         if table.reorder.rows() == 0 {
             return Ok(());
         }
         let (bounds, is_forced) = (ordered.cut.bounds_of(&table.schema.source), forced_to.is_some());
         let release_below = bounds.release_below.clone().max(forced_to.unwrap_or_default());
+        let late_below = waits_since.unwrap_or_else(|| bounds.late_below.clone());
         let released = table.reorder.release(
             &table.schema,
-            &Bounds { release_below, ..bounds.clone() },
+            &Bounds { late_below, release_below, ..bounds.clone() },
             ordered.cut.commits || is_forced,
         )?;
-        let (late, on_time) = released.rows.split_at(released.late);
-        for (rows, is_late) in [(late, true), (on_time, false)].into_iter().filter(|(rows, _)| !rows.is_empty()) {
+        for (rows, is_late) in
+            [(released.late, true), (released.on_time, false)].into_iter().filter(|(rows, _)| !rows.is_empty())
+        {
             let batch = table.distinct(&released.batches, rows, is_late, &mut self.rejects)?;
             // A snapshot is no transaction: it may be committed in parts.
             let ahead =
@@ -264,84 +276,37 @@ impl Shard {
             |tables: &[Table], of: fn(&Winners) -> usize| tables.iter().map(|table| of(&table.winners)).sum::<usize>();
         let live_bytes = bytes(&self.tables, Winners::live_bytes);
         let flushes = cut.commits || live_bytes > self.limits.winners_bytes;
-        if !flushes && bytes(&self.tables, Winners::bytes) > 2 * live_bytes + self.limits.epoch_bytes {
+        if !flushes && bytes(&self.tables, Winners::bytes) > live_bytes + self.limits.epoch_bytes {
             self.tables.iter_mut().try_for_each(|table| table.winners.compact())?;
         }
-        let mut offered = Vec::new();
+        let mut offered = vec![Candidates::default(); self.tables.len()];
         for (number, table) in self.tables.iter_mut().enumerate().filter(|_| flushes) {
-            let Candidates { batches, rows } = table.winners.drain(&table.floor);
-            let is_live = |&(batch, row): &(usize, usize)| batches[batch].op(row) != Op::Delete;
-            let first_id = self.next_row_id;
-            updates.reserve(rows.len());
-            for at @ (batch, row) in &rows {
-                let value = is_live(at).then(|| {
-                    let next = self.next_row_id.saturating_add(1);
-                    std::mem::replace(&mut self.next_row_id, next)
-                });
-                let version = Version { position: batches[*batch].position(*row).into(), value };
-                updates.push(((TableKey::new(number, batches[*batch].key(*row)), ()), epoch, version));
-            }
-            let (live, deleted): (Vec<_>, Vec<_>) = rows.into_iter().partition(is_live);
-            if !deleted.is_empty() {
-                let tombstones =
-                    deleted.iter().map(|(batch, row)| (batches[*batch].key(*row), batches[*batch].position(*row)));
-                table.report.tombstones.push(self.writer.tombstones(&table.name, tombstones)?);
-            }
-            offered.push((number, first_id, Candidates { batches, rows: live }));
+            updates.reserve(table.winners.count());
+            let offer = |key, version| updates.push(((TableKey::new(number, key), ()), epoch, version));
+            offered[number] = table.flush(&mut self.next_row_id, &mut self.writer, offer)?;
         }
         Ok((Offered { cut, tables: offered }, updates))
     }
 
     /// Stage 3: writes what the state says has changed. An addition is an appended row, and a retraction is reported
-    /// for the deletion vectors. `changes` are row ids with their table's number.
+    /// for the deletion vectors.
     pub fn write(
         &mut self,
         epoch: Epoch,
         offered: Offered,
-        mut changes: Vec<((usize, RowId), isize)>,
+        sealed: &[Sealed<RowId>],
     ) -> Result<(Staged, Vec<CurrentChange>)> {
-        let Offered { cut, tables } = offered;
-        self.state.as_mut().expect("the graph is built").advance_to(epoch + 1);
-        differential_dataflow::consolidation::consolidate(&mut changes);
-        let ids = |number: usize, sign: isize| {
-            let of_table = &changes[changes.partition_point(|((table, _), _)| *table < number)..];
-            let of_table = of_table.iter().take_while(move |((table, _), _)| *table == number);
-            of_table.filter(move |(_, change)| *change == sign).map(|((_, id), _)| id.get())
-        };
-        let mut watched = Vec::new();
-        for (number, first_id, Candidates { batches, rows }) in tables {
-            let table = &mut self.tables[number];
-            let added: Vec<_> = ids(number, 1).collect();
-            let row_bytes = batches.iter().map(ChangeBatch::bytes).sum::<usize>()
-                / batches.iter().map(ChangeBatch::len).sum::<usize>().max(1);
-            for added in added.chunks((self.limits.winners_bytes / 2 / row_bytes.max(1)).max(1)) {
-                let rows: Vec<_> = added.iter().map(|id| rows[(id - first_id.get()) as usize]).collect();
-                let batch = ChangeBatch::gather(&table.schema, &batches, &rows)?;
-                let file = self.writer.current(&table.name, &batch)?;
-                // A large file is stored while the next is encoded. Small ones go together.
-                if file.bytes > 1 << 20 {
-                    self.writer.send()?;
-                }
-                if self.watched.contains(&table.name) {
-                    watched.push(CurrentChange {
-                        table: table.name.clone(),
-                        added: Some((batch, added.to_vec())),
-                        retracted: Vec::new(),
-                    });
-                }
-                table.report.current.push((file, RoaringTreemap::from_sorted_iter(added.iter().copied())?));
-            }
+        let Offered { cut, tables: mut candidates } = offered;
+        let state = self.state.as_mut().expect("the graph is built");
+        // The first epoch's rows were read back from `current`, and are there already.
+        for sealed in sealed.iter().filter(|_| epoch > 0) {
+            state.replacements(sealed, |key, old, new| candidates[key.table()].replace(old.copied(), new.copied()));
         }
-        let mut staged = Staged::default();
-        for (number, table) in self.tables.iter_mut().enumerate() {
-            table.report.retracted = RoaringTreemap::from_sorted_iter(ids(number, -1))?;
-            if self.watched.contains(&table.name) {
-                watched.push(CurrentChange {
-                    table: table.name.clone(),
-                    added: None,
-                    retracted: ids(number, -1).collect(),
-                });
-            }
+        state.advance_to(epoch + 1);
+        let (mut staged, mut watched) = (Staged::default(), Vec::new());
+        for (table, candidates) in self.tables.iter_mut().zip(candidates) {
+            let watched = self.watched.contains(&table.name).then_some(&mut watched);
+            table.write_current(candidates, &mut self.writer, self.limits.winners_bytes / 2, watched)?;
             if let Some(held) = cut.commits.then(|| table.reorder.held(&table.schema)).transpose()?.flatten() {
                 table.report.ledger.held = held.len() as u64;
                 table.report.held.push(self.writer.held(&table.name, &held)?);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tidewell_model::position::without_rank;
 use tidewell_model::record::{self, Files};
-use tidewell_model::{ChangeBatch, Key, Op, Position, Reject, Result, Schema};
+use tidewell_model::{ChangeBatch, Key, Op, Position, Reject, Result, RowRef, Schema};
 use tidewell_operators::state::{RowId, State, TableKey, Update, Version};
 use tidewell_operators::{Epoch, Reorder, Retries, Winners, dedup, earlier_versions};
 use tidewell_sinks::{HistoryIndex, TableFiles};
@@ -22,6 +22,8 @@ pub(super) struct Table {
     /// Whether its rows come in transactions, which a commit must not tear.
     pub has_transactions: bool,
     pub reorder: Reorder,
+    /// The frontier at the last release, while too few rows have come since to be worth another.
+    pub waits_since: Option<Position>,
     pub history: HistoryIndex,
     retry_window: Option<Duration>,
     retries: Option<Retries>,
@@ -52,6 +54,7 @@ impl Table {
             schema,
             has_transactions: order == Some(Order::Log),
             reorder: Reorder::default(),
+            waits_since: None,
             history,
             // An event with an id and no time is the same event whenever it comes.
             retry_window: spec.and_then(|spec| {
@@ -69,10 +72,11 @@ impl Table {
     pub fn distinct(
         &mut self,
         batches: &[ChangeBatch],
-        rows: &[(usize, usize)],
+        rows: Vec<RowRef>,
         is_late: bool,
         rejects: &mut Vec<Reject>,
     ) -> Result<ChangeBatch> {
+        let released = rows.len();
         let distinct = dedup(&self.schema, batches, rows, &mut self.history)?;
         let mut batch = distinct.rows;
         if let Some(window) = self.retry_window {
@@ -97,7 +101,7 @@ impl Table {
         ledger.applied += batch.len() as u64;
         ledger.late += if is_late { batch.len() as u64 } else { 0 };
         ledger.rejected += rejected as u64;
-        ledger.duplicate += (rows.len() - batch.len() - rejected) as u64;
+        ledger.duplicate += (released - batch.len() - rejected) as u64;
         Ok(batch)
     }
 
@@ -109,7 +113,8 @@ impl Table {
         state: &mut State<RowId>,
     ) -> Result<Vec<ChangeBatch>> {
         let newest = |key| {
-            let settled = state.get(TableKey::new(number, key)).map(|version| Position::from(&version.position[..]));
+            let settled =
+                state.get(TableKey::new(number, key)).map(|version| Position(version.position.position().into()));
             settled.max(self.winners.get(key).map(|(position, _)| position.into()))
         };
         earlier_versions(batch, (0..batch.len()).filter(|row| wanted(*row)), newest, &mut self.history)
@@ -146,7 +151,7 @@ impl Table {
         let pending_dies = |key| self.winners.get(key).is_some_and(|(position, is_live)| is_live && dies(position));
         let mut derived = self.winners.keys().filter(|key| pending_dies(*key)).count() as u64;
         state.scan(TableKey::new(number, Key::default()), |key, version| {
-            if key.table() == number && version.value.is_some() && dies(&version.position) {
+            if key.table() == number && version.value.is_some() && dies(&version.position.position()) {
                 derived += u64::from(self.winners.get(key.key()).is_none());
                 updates.push(((key, ()), epoch, Version { position: floor[..].into(), value: None }));
             }

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::{concat_batches, interleave_record_batch};
 use roaring::RoaringTreemap;
 use tidewell_model::record::{DataFile, Files, Part, Table};
-use tidewell_model::{ChangeBatch, Column, Result, Schema, sort_rows};
+use tidewell_model::{ChangeBatch, Column, Result, RowRef, Schema, sort_rows};
 
-use crate::encode::encode;
+use crate::encode::{encode, encode_in_order};
 use crate::placement::{Placed, Placement};
 use crate::store::{REQUESTS_MAX, in_parallel};
 use crate::writer::{indexed_columns, span};
@@ -71,13 +70,10 @@ impl Job {
             }
             Some(Part::Current) => {
                 let batches = conformed(&stored::columns(&self.schema, Part::Current))?;
-                Some(encode(&self.in_order_of_id(&batches, &mut ids)?, &[], commit)?)
+                Some(encode_in_order(&batches, &self.order_of_ids(&batches, &mut ids), &[], commit)?)
             }
-            Some(Part::Tombstones | Part::Held) => Some(encode(&newest_tombstones(&batches)?, &[], commit)?),
-            None => {
-                let batches = conformed(&stored::reject_columns())?;
-                Some(encode(&concat_batches(batches[0].schema_ref(), &batches)?, &[], commit)?)
-            }
+            Some(Part::Tombstones | Part::Held) => Some(encode(&[newest_tombstones(&batches)?], &[], commit)?),
+            None => Some(encode(&conformed(&stored::reject_columns())?, &[], commit)?),
         };
         if let Some((file, bytes)) = &written {
             lake.store.put(&format!("{folder}/{}", file.name), bytes.clone())?;
@@ -91,8 +87,7 @@ impl Job {
         let changes = batches.iter().map(|batch| stored::to_changes(batch, &identity)).collect::<Result<Vec<_>>>()?;
         let mut order = ChangeBatch::all_rows(&changes);
         sort_rows(&changes, &mut order);
-        let sorted = interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &order)?;
-        let (mut file, bytes) = encode(&sorted, &indexed_columns(&self.schema), commit)?;
+        let (mut file, bytes) = encode_in_order(batches, &order, &indexed_columns(&self.schema), commit)?;
 
         let spans = || self.inputs.iter().filter_map(|file| file.span.as_ref());
         let commits = spans().map(|span| span.commits).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
@@ -104,18 +99,18 @@ impl Job {
     }
 
     /// The live rows, in the order that [`Placement`] counts on. Their ids are left in `ids`.
-    fn in_order_of_id(&self, batches: &[RecordBatch], ids: &mut RoaringTreemap) -> Result<RecordBatch> {
+    fn order_of_ids(&self, batches: &[RecordBatch], ids: &mut RoaringTreemap) -> Vec<RowRef> {
         let live = self.placed.iter().flat_map(|Placed { ids, deleted }| {
             let mut deleted = deleted.iter().peekable();
             ids.iter().zip(0..).filter(move |(_, row)| deleted.next_if_eq(row).is_none()).map(|(id, _)| id)
         });
         let places =
             batches.iter().enumerate().flat_map(|(index, batch)| (0..batch.num_rows()).map(move |row| (index, row)));
-        let mut rows: Vec<_> = live.zip(places).collect();
-        rows.sort_by_key(|(id, _)| *id);
+        let mut rows = Vec::with_capacity(batches.iter().map(RecordBatch::num_rows).sum());
+        rows.extend(live.zip(places));
+        rows.sort_unstable_by_key(|(id, _)| *id);
         ids.extend(rows.iter().map(|(id, _)| *id));
-        let order: Vec<_> = rows.into_iter().map(|(_, place)| place).collect();
-        Ok(interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &order)?)
+        rows.into_iter().map(|(_, place)| place).collect()
     }
 }
 

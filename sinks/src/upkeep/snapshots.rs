@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use tidewell_model::Result;
@@ -51,7 +50,7 @@ pub(super) fn write(lake: &Lake, state: &LakeState, kept: usize) -> Result<()> {
         let columns = stored::own_columns(&table.schema);
         let empty = stored::presented(&RecordBatch::new_empty(Arc::new(arrow::datatypes::Schema::empty())), &columns)?;
         let put = |part: usize, batches: &[RecordBatch]| {
-            let (_, bytes) = encode(&concat_batches(empty.schema_ref(), batches)?, &[], state.commit)?;
+            let (_, bytes) = encode(&[batches, std::slice::from_ref(&empty)].concat(), &[], state.commit)?;
             lake.store.put(&format!("{staging}/{name}/part-{part:05}.parquet"), bytes)
         };
         for (part, file) in table.current.iter().enumerate() {
