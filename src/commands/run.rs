@@ -1,7 +1,7 @@
 //! `tidewell run`.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use indicatif::HumanCount;
 use tidewell_dataflows::{Cluster, Control, Options, Outcome, Plan, Progress, SourcePlan};
@@ -61,6 +61,13 @@ fn execute(plan: &Plan, options: &Options, metrics_address: Option<&str>) -> Res
         tracing::info!("committing and stopping; interrupt again to stop at once");
         interrupted.stop();
     })?;
+    // The allocator gives freed memory back only while it is in use, which it is not after a burst.
+    std::thread::spawn(|| {
+        loop {
+            std::thread::sleep(Duration::from_secs(1));
+            mimalloc::collect(false);
+        }
+    });
     let started = Instant::now();
     let outcome = terminal::with_progress(|| control.progress(), || tidewell_dataflows::run(plan, options, &control))?;
     match control.progress() {
