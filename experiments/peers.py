@@ -127,14 +127,21 @@ def polars_scan(path: str) -> Work:
     return lambda: len(scan(path).select("id", "n", "status", "amount", "city", "note").collect())
 
 
-def as_delta_table(file: str, out: str) -> Work:
-    """Writes a Parquet file's rows as a Delta table of one version."""
-    import polars as pl
+def delta_scan(path: str) -> Work:
+    """Reads all of a Delta table with delta-rs."""
+    from deltalake import DeltaTable, QueryBuilder
+
+    query = "SELECT id, n, status, amount, city, note FROM t"
+    return lambda: int(QueryBuilder().register("t", DeltaTable(path)).execute(query).read_all().num_rows)
+
+
+def add_delta_log(folder: str) -> Work:
+    """Makes a Delta table of the Parquet file in a folder, which stays as it is."""
+    from deltalake import convert_to_deltalake
 
     def work() -> int:
-        rows = pl.read_parquet(file)
-        rows.write_delta(out)
-        return len(rows)
+        convert_to_deltalake(folder)
+        return 0
 
     return work
 
@@ -146,7 +153,8 @@ ALL: list[Callable[..., Work]] = [
     delta_job,
     delta_merges,
     polars_scan,
-    as_delta_table,
+    delta_scan,
+    add_delta_log,
 ]
 TASKS = {task.__name__: task for task in ALL}
 

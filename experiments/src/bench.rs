@@ -109,7 +109,8 @@ impl Bench {
 
     /// Runs all the input into a new lake.
     pub fn load(&self, arguments: &[&str]) -> Result<Cost> {
-        self.remove("lake");
+        // Ext4 can be slow to make files just after many were deleted, which is no part of the job.
+        _ = fs::rename(self.path("lake"), tempfile::tempdir_in(&self.folder)?.keep());
         self.start("run", &[&["--once"], arguments].concat())?.wait()
     }
 

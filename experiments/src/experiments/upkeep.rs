@@ -1,10 +1,10 @@
 //! What a long life and many keys cost.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tidewell::Result;
 
-use crate::bench::{Bench, Scale};
+use crate::bench::{Bench, Scale, percentile};
 use crate::chart::{Chart, count};
 use crate::peers;
 use crate::workload::{self, Database, Shape};
@@ -47,18 +47,17 @@ pub fn commits(scale: Scale) -> Result<Chart> {
         chart.add("Files on disk", SO_FAR, "", &x, bench.usage("lake").0 as f64);
     }
     bench.start("snapshot", &["--out", "fresh"])?.wait()?;
-    let rows = bench.state()?.tables["t"].current.iter().map(|file| file.live_rows() as usize).sum();
-    peers::run("as_delta_table", 1, &[bench.path("fresh/t.parquet"), bench.path("fresh/delta")])?;
-    for (name, path) in
-        [("current", "lake/t/current"), ("fresh Delta table", "fresh/delta"), ("fresh Parquet file", "fresh/t.parquet")]
-    {
-        chart.add(
-            "Scan by Polars at the end (ms)",
-            "",
-            "",
-            name,
-            peers::checked("polars_scan", 9, &[bench.path(path)], rows)?.seconds * 1000.0,
-        );
+    let rows = bench.state()?.tables["t"].current.live_rows() as usize;
+    peers::run("add_delta_log", 1, &[bench.path("fresh")])?;
+    for (reader, task, name, path) in [
+        ("Polars", "polars_scan", "current", "lake/t/current"),
+        ("Polars", "polars_scan", "fresh file as Delta", "fresh"),
+        ("Polars", "polars_scan", "fresh file", "fresh/t.parquet"),
+        ("delta-rs", "delta_scan", "current", "lake/t/current"),
+        ("delta-rs", "delta_scan", "fresh file as Delta", "fresh"),
+    ] {
+        let cost = peers::checked(task, 9, &[bench.path(path)], rows)?;
+        chart.add("Full scan at the end (ms)", "", name, reader, cost.seconds * 1000.0);
     }
     bench.configure("", IN_ORDER, &shape.table_config())?;
     bench.start("run", &["--once"])?.wait()?;
@@ -66,11 +65,11 @@ pub fn commits(scale: Scale) -> Result<Chart> {
     Ok(chart)
 }
 
-/// The time from a start to the first commit, and the memory once the pipeline has been committing for a while.
+/// The time from a start to the first commit, and the median memory over the commits that follow.
 pub fn restart(scale: Scale) -> Result<Chart> {
     let mut chart = Chart::new("Restart: time and steady memory against live integer keys");
     let keys = scale.pick(1_000_000, 10_000_000);
-    for (keys, extra_columns) in [(keys / 10, 0), (keys / 10, 40), (keys, 0)] {
+    for (keys, extra_columns) in [(keys / 10, 0), (keys, 0), (keys, 40)] {
         let (bench, mut database) = (Bench::new()?, Database::new(keys));
         let shape = Shape { extra_columns, ..Shape::of(workload::Format::ChangeTable) };
         let mut log = database.fill();
@@ -84,15 +83,16 @@ pub fn restart(scale: Scale) -> Result<Chart> {
         let first_version = bench.state()?.tables["t"].current.version().unwrap_or(0) + 1;
         bench.append("in/updates", shape.header().as_bytes())?;
         let (started, mut running, mut restart) = (Instant::now(), bench.start("run", &[])?, None);
-        for round in 0..40 {
+        let mut memory = Vec::new();
+        for round in 0..scale.pick(40, 200) {
             let changes = database.run(1000);
             bench.append("in/updates", &shape.lines(&changes))?;
             log.extend(changes);
             bench.await_version(&mut running, first_version + round)?;
             restart.get_or_insert(started.elapsed());
+            memory.push(running.megabytes());
         }
-        std::thread::sleep(Duration::from_secs(1));
-        let (x, megabytes) = (format!("{}, {} columns", count(keys), 6 + extra_columns), running.megabytes());
+        let (x, megabytes) = (format!("{}, {} columns", count(keys), 6 + extra_columns), percentile(&memory, 0.5));
         chart.add("Restart to first commit (s)", "keys", "", &x, restart.unwrap_or_default().as_secs_f64());
         chart.add("Steady memory (bytes for each key)", "keys", "", &x, megabytes * 1_048_576.0 / keys as f64);
         running.interrupt()?;
