@@ -112,7 +112,8 @@ impl Kafka {
         let fetcher = Client::reading(&self.config.cluster(), &group, &tuning)?;
         let registry = self.config.registry()?.map(Mutex::new);
         let watcher = Watcher::start(scout, fetcher.clone(), self.config.clone(), extents)?;
-        Ok((Arc::new(Shared { source: self.source.clone(), fetcher, view: watcher.view.clone(), registry }), watcher))
+        let (source, view) = (self.source.clone(), watcher.view.clone());
+        Ok((Arc::new(Shared { source, fetcher, view, registry, messages_read: 0.into() }), watcher))
     }
 
     fn place(&self, id: &PartitionId, extent: &std::ops::Range<i64>, start: Option<i64>) -> Place {

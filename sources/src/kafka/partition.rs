@@ -1,5 +1,6 @@
 //! Reads one partition from its own queue.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -17,8 +18,10 @@ use super::{Client, PartitionId, Reports, lock};
 use crate::format::Messages;
 use crate::{Chunk, Commit, Partition, Payload};
 
-/// How long to wait for a partition that is known to have more. Reading another would only fill the reorder buffer.
+/// How long to wait for a partition that is known to have more, once the others are so many messages ahead of it that
+/// they would overfill the reorder buffer.
 const FETCH_WAIT: Duration = Duration::from_millis(20);
+const AHEAD_MESSAGES: usize = 500_000;
 /// A broker that has just started may not know all topics yet.
 const MISSING_MAX: Duration = Duration::from_secs(30);
 
@@ -28,6 +31,7 @@ pub(super) struct Shared {
     pub fetcher: Client,
     pub view: Arc<Mutex<View>>,
     pub registry: Option<Mutex<Registry>>,
+    pub messages_read: AtomicUsize,
 }
 
 pub(super) struct KafkaPartition {
@@ -41,8 +45,9 @@ pub(super) struct KafkaPartition {
     /// Since when it has waited for a survey to be placed by.
     unplaced: Option<Instant>,
     interruptions: u64,
-    /// When a chunk last moved the cursor.
+    /// When a chunk last moved the cursor, and how many messages all partitions had read by then.
     moved_at: Instant,
+    moved_after: usize,
     missing_since: Option<Instant>,
     /// Messages that wait for the schema registry.
     held: Option<Messages>,
@@ -57,6 +62,7 @@ impl KafkaPartition {
         let View { interruptions, as_of, .. } = *lock(&shared.view);
         Ok(Self {
             queue: queue.ok_or_else(|| Error::new(format!("librdkafka has no queue for {}", place.id)))?,
+            moved_after: shared.messages_read.load(Relaxed),
             shared,
             name: place.id.to_string(),
             place,
@@ -202,8 +208,9 @@ impl Partition for KafkaPartition {
                 None => {}
             }
             let is_behind = self.place.fetched_to.is_none() && self.place.cursor.next < self.place.extent.end;
-            self.held =
-                Some(self.fetch(bytes_max, if is_behind && !is_stalled { FETCH_WAIT } else { Duration::ZERO })?);
+            let is_overtaken = self.shared.messages_read.load(Relaxed) - self.moved_after > AHEAD_MESSAGES;
+            let wait = if is_behind && is_overtaken && !is_stalled { FETCH_WAIT } else { Duration::ZERO };
+            self.held = Some(self.fetch(bytes_max, wait)?);
         }
         let mut messages = self.held.take().unwrap_or_else(|| Messages::new(self.place.id.topic.clone()));
         let Place { cursor, extent, fetched_to, .. } = &self.place;
@@ -219,6 +226,7 @@ impl Partition for KafkaPartition {
             return Ok(None);
         }
         (self.announced, self.moved_at) = (Some(*cursor), Instant::now());
+        self.moved_after = self.shared.messages_read.fetch_add(messages.len(), Relaxed);
         self.message_bytes = messages.bytes().checked_div(messages.len()).unwrap_or(self.message_bytes);
         Ok(Some(Chunk {
             payload: Payload::Messages(messages),
