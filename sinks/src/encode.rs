@@ -19,7 +19,7 @@ use crate::delta;
 use crate::stored::POSITION;
 
 /// A look-up into history reads a page of each column.
-const PAGE_ROWS: usize = 4096;
+const PAGE_ROWS: usize = 8192;
 const SAMPLE_ROWS: usize = 256;
 
 /// How to write rows like `rows`. The `indexed` columns get statistics for each page.
@@ -29,7 +29,7 @@ pub fn properties(rows: &RecordBatch, indexed: &[String]) -> WriterProperties {
         .set_compression(zstd)
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::Chunk)
-        .set_data_page_row_count_limit(if indexed.is_empty() { 16 * PAGE_ROWS } else { PAGE_ROWS })
+        .set_data_page_row_count_limit(if indexed.is_empty() { 8 * PAGE_ROWS } else { PAGE_ROWS })
         .set_write_batch_size(PAGE_ROWS);
     for (field, array) in rows.schema_ref().fields().iter().zip(rows.columns()) {
         let path = || ColumnPath::new(vec![field.name().clone()]);

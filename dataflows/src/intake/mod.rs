@@ -22,10 +22,10 @@ use crate::control::lock;
 use crate::cut::{Cut, IntakeMark, SourceMark};
 use crate::{Control, Plan};
 
-/// Small enough to stay in a core's cache while it is decoded.
-const CHUNK_BYTES: usize = 1 << 20;
+/// Small enough to stay in cache while it is decoded.
+const CHUNK_BYTES: usize = 2 << 20;
 /// A chunk grows by as much again for each so many tables that it has rows of, since each table's batch has a cost.
-const CHUNK_TABLES: usize = 8;
+const CHUNK_TABLES: usize = 16;
 /// Every partition must show its first rows before any can be released, so all first chunks together are bounded.
 const FIRST_CHUNKS_BYTES: usize = 32 << 20;
 
@@ -114,7 +114,7 @@ impl Intake {
             stop_by: None,
         };
         // Each worker gets a share of every chunk, and a share of a few rows would be mostly overhead.
-        let chunk_bytes = CHUNK_BYTES * peers.div_ceil(4).min(8);
+        let chunk_bytes = CHUNK_BYTES * peers.div_ceil(8).min(4);
         let (commit_every, commit_rows) = (plan.commit_every, plan.commit_rows);
         Self {
             catalogs,
