@@ -70,6 +70,13 @@ fn undeclared_columns_get_the_same_types_however_they_were_saved() {
 }
 
 #[test]
+fn whole_numbers_and_flags_may_be_saved_as_floats() {
+    let table = "key = ['id']\ncolumns = { id = 'int32', paid = 'bool' }";
+    let project = run("format = 'csv'\norder = 'arrival'", table, "id,paid\n1.0,1.0\n2.0,0.0\n3.0,\n");
+    assert_eq!(project.lines("t/current", &["id", "paid"]), ["1|true", "2|false", "3|null"]);
+}
+
+#[test]
 fn text_in_another_encoding_is_named_or_refused() {
     let project =
         run("format = 'csv'\norder = 'arrival'\nencoding = 'windows-1252'", "key = ['id']", b"id,v\n1,caf\xE9\n");

@@ -98,8 +98,8 @@ impl Reading {
 
     pub fn bool(&self, value: &Value) -> Result<bool> {
         match value.text()?.trim().to_lowercase().as_str() {
-            "true" | "t" | "yes" | "y" | "1" => Ok(true),
-            "false" | "f" | "no" | "n" | "0" => Ok(false),
+            "true" | "t" | "yes" | "y" | "1" | "1.0" => Ok(true),
+            "false" | "f" | "no" | "n" | "0" | "0.0" => Ok(false),
             _ => Err(expected(&ColumnType::Bool, value)),
         }
     }
