@@ -45,7 +45,7 @@ pub struct Limits {
 
 impl Default for Options {
     fn default() -> Self {
-        let limits = Limits { epoch_bytes: 16 << 20, held_bytes: 64 << 20, winners_bytes: 48 << 20 };
+        let limits = Limits { epoch_bytes: 12 << 20, held_bytes: 64 << 20, winners_bytes: 48 << 20 };
         Self {
             once: false,
             reload: Vec::new(),

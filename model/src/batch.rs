@@ -67,14 +67,7 @@ impl ChangeBatch {
         positions: Option<BinaryArray>,
     ) -> Result<Self> {
         let column = |name: &str| schema.find(name).map(|index| &columns[index]);
-        let positions = match (positions, &schema.event) {
-            (Some(positions), _) => positions,
-            (None, Some(event)) => {
-                let ids = column(&event.id).ok_or_else(|| Error::new("the rows have no id column"))?;
-                position::of_events(times.values(), column(&nanos_column(&event.time)), ids)?
-            }
-            (None, None) => return Err(Error::new("the rows have no position")),
-        };
+        let positions = positions.map_or_else(|| event_positions(&schema, &columns, &times), Ok)?;
         let ops = schema.delete_when.as_ref().map_or(Ok(ops), |rule| event_ops(rule, column, times.len()))?;
         let mut keys = Key::of_rows(&schema, &columns, &positions)?;
         if ops.values().contains(&(Op::Truncate as u8)) {
@@ -216,11 +209,18 @@ impl ChangeBatch {
                 arrays
             })
             .collect();
-        let arrays = (0..sources[0].len()).map(|column| {
+        let mut arrays: Vec<ArrayRef> = Vec::new();
+        for column in 0..sources[0].len() {
             let parts: Vec<&dyn Array> = sources.iter().map(|arrays| arrays[column].as_ref()).collect();
-            gather(&parts, rows)
-        });
-        Ok(Self::from_arrays(schema, arrays.collect::<Result<_, _>>()?))
+            arrays.push(match arrays.get(schema.columns.len()..) {
+                // An event's position comes next. It is quicker to make again than to fetch.
+                Some([_ops, times]) if schema.event.is_some() => {
+                    Arc::new(event_positions(schema, &arrays, times.as_primitive())?)
+                }
+                _ => gather(&parts, rows)?,
+            });
+        }
+        Ok(Self::from_arrays(schema, arrays))
     }
 
     pub fn concat(schema: &Arc<Schema>, batches: &[Self]) -> Result<Self> {
@@ -280,6 +280,13 @@ impl ChangeBatch {
         let schema = Arc::new(serde_json::from_str(reader.schema().metadata().get("schema").ok_or_else(incomplete)?)?);
         Ok(Self::from_arrays(&schema, reader.next().ok_or_else(incomplete)??.columns().to_vec()))
     }
+}
+
+fn event_positions(schema: &Schema, columns: &[ArrayRef], times: &Int64Array) -> Result<BinaryArray> {
+    let column = |name: &str| schema.find(name).map(|index| &columns[index]);
+    let event = schema.event.as_ref().ok_or_else(|| Error::new("the rows have no position"))?;
+    let ids = column(&event.id).ok_or_else(|| Error::new("the rows have no id column"))?;
+    position::of_events(times.values(), column(&nanos_column(&event.time)), ids)
 }
 
 /// An event is a delete if it meets every condition of a `rule` that has any, and otherwise an insert.

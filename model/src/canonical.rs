@@ -35,7 +35,7 @@ impl<'a> Canonical<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, row: usize, out: &mut Vec<u8>) {
         match self {
             Self::Int(array) => out.extend_from_slice(itoa::Buffer::new().format(array.value(row)).as_bytes()),

@@ -10,6 +10,8 @@ use arrow::error::ArrowError;
 use crate::RowRef;
 
 const CACHE_LINE_BYTES: usize = 64;
+/// Wider values gain nothing from being fetched ahead, since few share a cache line.
+const NARROW_BYTES: usize = 24;
 const SAMPLE_ROWS: usize = 64;
 
 pub(crate) fn gather(arrays: &[&dyn Array], rows: &[RowRef]) -> Result<ArrayRef, ArrowError> {
@@ -21,7 +23,8 @@ pub(crate) fn gather(arrays: &[&dyn Array], rows: &[RowRef]) -> Result<ArrayRef,
     }
     // Other cores wrote much of this. One pass in order fetches it many times faster than the scattered reads would.
     for array in arrays.iter().filter(|_| arrays.len() > 1).map(|array| array.to_data()) {
-        let lines = array.buffers().iter().map(|buffer| buffer.iter().step_by(CACHE_LINE_BYTES));
+        let narrow = array.buffers().iter().filter(|buffer| buffer.len() < NARROW_BYTES * array.len());
+        let lines = narrow.map(|buffer| buffer.iter().step_by(CACHE_LINE_BYTES));
         std::hint::black_box(lines.map(|lines| lines.fold(0, |sum, byte| sum ^ byte)).fold(0, |a, b| a ^ b));
     }
     short_values(arrays, rows).map_or_else(|| arrow::compute::interleave(arrays, rows), Ok)

@@ -94,7 +94,9 @@ pub fn of_events(micros: &[i64], nanos: Option<&ArrayRef>, ids: &ArrayRef) -> Re
     let numbers = ids.data_type().is_integer().then(|| arrow::compute::cast(ids, &DataType::Int64)).transpose()?;
     let numbers = numbers.as_ref().map(|numbers| numbers.as_primitive::<Int64Type>());
     let texts = Canonical::new(ids)?;
-    let (mut bytes, mut ends) = (Vec::with_capacity(micros.len() * 48), Vec::with_capacity(micros.len() + 1));
+    let id_bytes = if numbers.is_some() { size_of_val(micros) } else { crate::array_bytes(ids) };
+    let mut bytes = Vec::with_capacity(micros.len() * EVENT_ID_START + id_bytes);
+    let mut ends = Vec::with_capacity(micros.len() + 1);
     ends.push(0);
     for (row, time) in micros.iter().enumerate() {
         bytes.extend_from_slice(&ordered(*time));

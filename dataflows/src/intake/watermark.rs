@@ -95,8 +95,12 @@ impl Watermark {
         if self.recent_times.len() == NEIGHBOURS {
             self.recent_times.pop_front();
         }
-        let mut times = Vec::from(self.recent_times.clone());
+        let is_near_all = self.recent_times.iter().all(|recent| time.saturating_sub(*recent) <= OUTLIER_MICROS);
         self.recent_times.push_back(time);
+        if is_near_all {
+            return false;
+        }
+        let mut times: Vec<_> = self.recent_times.iter().rev().skip(1).copied().collect();
         times.sort_unstable();
         // In a stream of rare events, a long gap is usual.
         let gaps = times.windows(2).map(|pair| pair[1].saturating_sub(pair[0]));
