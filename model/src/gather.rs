@@ -12,6 +12,7 @@ use crate::RowRef;
 const CACHE_LINE_BYTES: usize = 64;
 /// Wider values gain nothing from being fetched ahead, since few share a cache line.
 const NARROW_BYTES: usize = 24;
+const FEW_ROWS: usize = 64;
 const SAMPLE_ROWS: usize = 64;
 
 pub(crate) fn gather(arrays: &[&dyn Array], rows: &[RowRef]) -> Result<ArrayRef, ArrowError> {
@@ -22,7 +23,7 @@ pub(crate) fn gather(arrays: &[&dyn Array], rows: &[RowRef]) -> Result<ArrayRef,
         return arrow::compute::interleave(arrays, rows);
     }
     // Other cores wrote much of this. One pass in order fetches it many times faster than the scattered reads would.
-    for array in arrays.iter().filter(|_| arrays.len() > 1).map(|array| array.to_data()) {
+    for array in arrays.iter().filter(|array| arrays.len() > 1 && array.len() > FEW_ROWS).map(|array| array.to_data()) {
         let narrow = array.buffers().iter().filter(|buffer| buffer.len() < NARROW_BYTES * array.len());
         let lines = narrow.map(|buffer| buffer.iter().step_by(CACHE_LINE_BYTES));
         std::hint::black_box(lines.map(|lines| lines.fold(0, |sum, byte| sum ^ byte)).fold(0, |a, b| a ^ b));

@@ -1,6 +1,6 @@
 //! Holds rows until the frontier passes them.
 //!
-//! Rows stay in the batches that they were decoded into. Only a batch that is mostly released is copied, to free it.
+//! Rows stay in the batches that they were decoded into. Only a batch that is tiny or mostly released is copied.
 
 use std::sync::Arc;
 
@@ -8,6 +8,9 @@ use tidewell_model::{ChangeBatch, Position, Result, RowRef, Schema};
 
 /// Fewer late rows than this wait for the commit, so that they share one look into history and one file.
 const LATE_ROWS_MIN: usize = 8192;
+
+/// Every pass has a cost for each batch, so those smaller than this are joined first.
+const TINY_BYTES: usize = 8 << 10;
 
 /// Which rows an epoch releases.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,6 +67,7 @@ impl Reorder {
 
     /// `with_late` gives out late rows however few they are.
     pub fn release(&mut self, schema: &Arc<Schema>, bounds: &Bounds, with_late: bool) -> Result<Released> {
+        self.compact(schema, |parcel| parcel.bytes < TINY_BYTES)?;
         let (mut rows, mut late) = (Vec::with_capacity(self.rows()), Vec::new());
         for (index, Parcel { batch, rows: held, .. }) in self.parcels.iter_mut().enumerate() {
             *batch = batch.conform(schema)?;

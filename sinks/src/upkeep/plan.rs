@@ -12,7 +12,7 @@ use super::rewrite::Job;
 use crate::placement::Placement;
 
 /// A merge is done in memory, so this bounds both that and the size of files.
-const MERGED_BYTES_MAX: u64 = 96 << 20;
+const MERGED_BYTES_MAX: u64 = 64 << 20;
 /// With `--once`, a large merge would make the user wait.
 const BRIEF_MERGED_BYTES_MAX: u64 = 8 << 20;
 const FAN_IN: u64 = 6;
