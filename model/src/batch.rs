@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Decimal128Array, Int64Array, RecordBatch, StringArray,
-    UInt8Array, new_empty_array, new_null_array,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Int64Array, RecordBatch, StringArray, UInt8Array,
+    new_empty_array, new_null_array,
 };
 use arrow::compute::FilterBuilder;
 use arrow::datatypes::DataType;
@@ -14,7 +14,7 @@ use arrow::ipc::writer::StreamWriter;
 use crate::canonical::Canonical;
 use crate::gather::gather;
 use crate::types::find_column;
-use crate::{Error, Key, Result, Schema, cast, nanos_column, position};
+use crate::{Error, Key, Keys, Result, Schema, cast, nanos_column, position};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -52,7 +52,7 @@ pub struct ChangeBatch {
     /// Source commit or event time, in UTC microseconds.
     pub times: Int64Array,
     pub positions: BinaryArray,
-    pub keys: Decimal128Array,
+    pub keys: Keys,
     /// For rows whose source left unchanged values out: the names of those columns, each ended by a NUL.
     pub omitted: Option<StringArray>,
 }
@@ -69,10 +69,10 @@ impl ChangeBatch {
         let column = |name: &str| schema.find(name).map(|index| &columns[index]);
         let positions = positions.map_or_else(|| event_positions(&schema, &columns, &times), Ok)?;
         let ops = schema.delete_when.as_ref().map_or(Ok(ops), |rule| event_ops(rule, column, times.len()))?;
-        let mut keys = Key::of_rows(&schema, &columns, &positions)?;
+        let mut keys = Keys::of_rows(&schema, &columns, &positions)?;
         if ops.values().contains(&(Op::Truncate as u8)) {
-            let keyed = |(key, op): (&i128, &u8)| if *op == Op::Truncate as u8 { Key::ABSENT.0 as i128 } else { *key };
-            keys = Decimal128Array::from_iter_values(keys.values().iter().zip(ops.values()).map(keyed));
+            let key = |row| if ops.value(row) == Op::Truncate as u8 { Key::ABSENT } else { keys.get(row) };
+            keys = (0..ops.len()).map(key).collect();
         }
         Ok(Self { schema, columns, ops, times, positions, keys, omitted: None })
     }
@@ -84,7 +84,7 @@ impl ChangeBatch {
             ops: UInt8Array::new_null(0),
             times: Int64Array::new_null(0),
             positions: BinaryArray::new_null(0),
-            keys: Decimal128Array::new_null(0),
+            keys: Keys::from_iter([]),
             omitted: None,
         }
     }
@@ -109,7 +109,7 @@ impl ChangeBatch {
 
     #[inline]
     pub fn key(&self, row: usize) -> Key {
-        Key(self.keys.value(row) as u128)
+        self.keys.get(row)
     }
 
     /// The columns whose values the source left out of `row`.
@@ -149,7 +149,7 @@ impl ChangeBatch {
             Arc::new(self.ops.clone()),
             Arc::new(self.times.clone()),
             Arc::new(self.positions.clone()),
-            Arc::new(self.keys.clone()),
+            self.keys.array(),
         ];
         let omitted = self.omitted.iter().map(|omitted| Arc::new(omitted.clone()) as ArrayRef);
         self.columns.iter().cloned().chain(fixed).chain(omitted).collect()
@@ -160,11 +160,11 @@ impl ChangeBatch {
         let rest = columns.split_off(schema.columns.len());
         Self {
             schema: schema.clone(),
+            keys: Keys::from_array(&rest[3], schema, &columns),
             columns,
             ops: rest[0].as_primitive().clone(),
             times: rest[1].as_primitive().clone(),
             positions: rest[2].as_binary().clone(),
-            keys: rest[3].as_primitive().clone(),
             omitted: rest
                 .get(4)
                 .filter(|names| names.null_count() < names.len())
@@ -199,10 +199,14 @@ impl ChangeBatch {
             return Ok(Self::empty(schema));
         }
         let any_omitted = batches.iter().any(|batch| batch.omitted.is_some());
+        let any_packed = batches.iter().any(|batch| matches!(batch.keys, Keys::Packed(_)));
         let sources: Vec<_> = batches
             .iter()
             .map(|batch| {
-                let mut arrays = batch.arrays();
+                let mut arrays = match batch.keys {
+                    Keys::Column(_) if any_packed => Self { keys: batch.keys.packed(), ..batch.clone() }.arrays(),
+                    _ => batch.arrays(),
+                };
                 if any_omitted && batch.omitted.is_none() {
                     arrays.push(new_null_array(&DataType::Utf8, batch.len()));
                 }
@@ -245,7 +249,7 @@ impl ChangeBatch {
                 None => Ok(new_null_array(&column.kind.arrow(), self.len())),
             }
         });
-        let columns = columns.collect::<Result<_>>()?;
+        let columns = columns.collect::<Result<Vec<_>>>()?;
         let id_type = |schema: &Schema| Some(schema.columns[schema.find(&schema.event.as_ref()?.id)?].kind.arrow());
         let has_new_rules =
             self.schema.key.is_some() && self.schema.key != schema.key || self.schema.delete_when != schema.delete_when;
@@ -254,7 +258,8 @@ impl ChangeBatch {
             let rebuilt = Self::new(schema.clone(), columns, self.ops.clone(), self.times.clone(), positions)?;
             return Ok(Self { omitted: self.omitted.clone(), ..rebuilt });
         }
-        Ok(Self { schema: schema.clone(), columns, ..self.clone() })
+        let keys = if Keys::in_column(schema, &columns).is_some() { self.keys.clone() } else { self.keys.packed() };
+        Ok(Self { schema: schema.clone(), columns, keys, ..self.clone() })
     }
 
     /// The table's own columns.
@@ -318,6 +323,7 @@ pub fn array_bytes(array: &ArrayRef) -> usize {
     let variable = |offsets: &[i32]| size_of_val(offsets) + (offsets[offsets.len() - 1] - offsets[0]) as usize;
     match array.data_type() {
         kind if let Some(width) = kind.primitive_width() => width * array.len(),
+        DataType::Null => 0,
         DataType::Utf8 => variable(array.as_string::<i32>().value_offsets()),
         DataType::Binary => variable(array.as_binary::<i32>().value_offsets()),
         _ => array.to_data().get_slice_memory_size().unwrap_or(0),

@@ -21,7 +21,7 @@ pub use cast::cast;
 pub use compare::Comparer;
 pub use error::{Context, Error, Fault, Result};
 pub use history::{History, Seen};
-pub use key::Key;
+pub use key::{Key, Keys};
 pub use ledger::{Ledger, Reject};
 pub use position::Position;
 pub use schema::{BEFORE, COLUMNS_MAX, EventOrder, META_COLUMNS, Schema, nanos_column, same_name, same_names};

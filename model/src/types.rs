@@ -10,6 +10,8 @@ use crate::{Error, Result, same_name};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+// Decoders match on this for every value, and a plain tag is quicker to read than a niche.
+#[repr(u8)]
 pub enum ColumnType {
     /// Only nulls so far. Files leave the column out, so its first value costs no rewrite.
     Unknown,

@@ -98,6 +98,7 @@ impl Winners {
             let (lot, known) = find(&self.lots, known);
             batch.position(row) > self.lots[lot].batch.position(known)
         };
+        let mut losers = Vec::with_capacity(batch.len());
         for (row, number) in (0..batch.len()).zip(first..) {
             let loser = match self.newest.entry(halves(batch.key(row))) {
                 _ if batch.op(row) == Op::Truncate => number,
@@ -108,8 +109,10 @@ impl Winners {
                     continue;
                 }
             };
-            self.wins.set_bit(loser, false);
+            losers.push(loser);
         }
+        // Apart from the loop above, neither kind of cache miss waits for the other.
+        losers.into_iter().for_each(|loser| self.wins.set_bit(loser, false));
         self.highest = std::mem::take(&mut self.highest).max(batch.position(last).into());
     }
 
@@ -170,7 +173,7 @@ impl Winners {
 mod tests {
     use std::collections::BTreeMap;
 
-    use arrow::array::{BinaryArray, Decimal128Array};
+    use arrow::array::BinaryArray;
 
     use super::*;
 
@@ -182,7 +185,7 @@ mod tests {
             let rows: Vec<_> = (0..rng.u32(..100)).map(|row| ([start, round, row], rng.u128(..300))).collect();
             let positions = BinaryArray::from_iter_values(rows.iter().map(|(at, _)| at.map(u32::to_be_bytes).concat()));
             let (ops, times) = (vec![Op::Update as u8; rows.len()].into(), vec![0; rows.len()].into());
-            let keys = Decimal128Array::from_iter_values(rows.iter().map(|(_, key)| *key as i128));
+            let keys = rows.iter().map(|(_, key)| Key(*key)).collect();
             let batch = ChangeBatch { ops, times, positions, keys, ..ChangeBatch::empty(&Arc::default()) };
             for row in 0..batch.len() {
                 let known: &mut Vec<u8> = newest.entry(batch.key(row)).or_default();

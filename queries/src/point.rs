@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use tidewell_model::position::FIRST_GENERATION;
 use tidewell_model::record::Span;
-use tidewell_sources::lsn;
+use tidewell_sources::{lsn, lsn_bytes};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Point {
@@ -63,7 +63,8 @@ impl FromStr for Point {
     fn from_str(text: &str) -> Result<Self, String> {
         let commit = || Some(Self::Commit(text.strip_prefix("commit:")?.parse().ok()?));
         let time = || Some(Self::Time(chrono::DateTime::parse_from_rfc3339(text).ok()?.timestamp_micros()));
-        let sql_server = || Some(Self::Log(Log::SqlServer, lsn(text).filter(|_| text.len() >= 20)?.to_vec()));
+        let sql_server =
+            || Some(Self::Log(Log::SqlServer, lsn_bytes(lsn(text).filter(|_| text.len() >= 20)?).to_vec()));
         let postgres = || {
             let half = |hex| u32::from_str_radix(hex, 16).ok().map(u64::from);
             let lsn = text

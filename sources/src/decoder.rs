@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tidewell_model::position::Packed;
 use tidewell_model::record::Floor;
-use tidewell_model::{ChangeBatch, Position, Reject, Result};
+use tidewell_model::{ChangeBatch, Reject, Result};
 
 use crate::format::{MessageParser, Parser, Segment};
 use crate::rows::Output;
@@ -44,7 +44,7 @@ pub struct Sample {
     /// How many messages of the chunk came before.
     pub message: u64,
     /// The start of the row's transaction, or of its instant.
-    pub position: Position,
+    pub position: Packed,
 }
 
 /// Rows of one transaction that follow each other in a partition, where a position does not show the transaction.

@@ -24,7 +24,7 @@ pub use connector::{Chunk, Commit, Connector, CurrentRows, Offsets, Opening, Par
 pub use decoder::{Decoded, Decoder, Sample, Stretch};
 pub use finding::{Finding, Health, Severity, counted};
 pub(crate) use format::MESSAGE_BYTES_MAX;
-pub use format::change_table::lsn;
+pub use format::change_table::{lsn, lsn_bytes};
 pub use format::{Layout, Messages};
 pub(crate) use setting::Secret;
 pub use setting::Span;

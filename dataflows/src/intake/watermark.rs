@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use tidewell_model::Position;
-use tidewell_model::position::ordered;
+use tidewell_model::position::{Packed, ordered};
 use tidewell_sources::{Order, Sample};
 
 use crate::SourcePlan;
@@ -41,7 +41,7 @@ pub(super) struct Watermark {
 }
 
 struct Waiting {
-    position: Position,
+    position: Packed,
     time: Option<i64>,
     /// The reading of the clock that lets it go.
     due: i64,
@@ -81,8 +81,8 @@ impl Watermark {
                 None => ((self.messages + message) as i64, self.lateness_rows.try_into().unwrap_or(i64::MAX)),
             };
             self.clock = self.clock.max(clock);
-            if position > self.high {
-                self.high = position.clone();
+            if *position > *self.high {
+                position[..].clone_into(&mut self.high.0);
                 self.waiting.push_back(Waiting { position, time, due: clock.saturating_add(lateness), seen: now });
             }
         }
@@ -113,7 +113,8 @@ impl Watermark {
 
     fn release(&mut self, is_due: impl Fn(&Waiting) -> bool) {
         while let Some(waiting) = self.waiting.pop_front_if(|waiting| is_due(waiting)) {
-            (self.watermark, self.time) = (waiting.position, waiting.time);
+            waiting.position[..].clone_into(&mut self.watermark.0);
+            self.time = waiting.time;
         }
     }
 

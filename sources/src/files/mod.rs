@@ -4,6 +4,7 @@ mod location;
 mod parquet;
 mod remote;
 mod stream;
+mod tally;
 mod text;
 
 use std::io::Read;

@@ -13,6 +13,7 @@ use tidewell_model::{Error, Result};
 
 use super::location::{Location, Stamp};
 use super::stream::Stream;
+use super::tally::{Tallied, Tally};
 use crate::format::Ending;
 use crate::{Chunk, Commit, Layout, MESSAGE_BYTES_MAX, Partition, Payload, SourceSpec};
 
@@ -25,10 +26,8 @@ const KEEP_OPEN_FROM: u64 = 256 << 10;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Offset {
-    /// Counted after decompression and decoding.
-    bytes: u64,
-    lines: u64,
-    checksum: u32,
+    #[serde(flatten)]
+    read: Tally,
     layout: Option<Arc<Layout>>,
     stamp: Stamp,
     /// Nothing was left in the file at `stamp`.
@@ -72,7 +71,7 @@ impl TextFile {
         let known = &self.offset;
         let is_same = stamp == known.stamp;
         let has_grown = stamp.inode == known.stamp.inode && stamp.bytes > known.stamp.bytes && !self.tail.is_empty();
-        let mut stream = self.open(if is_same || has_grown { known.bytes - self.tail.len() as u64 } else { 0 })?;
+        let mut stream = self.open(if is_same || has_grown { known.read.bytes - self.tail.len() as u64 } else { 0 })?;
         if stream.is_plain && (is_same || has_grown) {
             let mut tail = vec![0; self.tail.len()];
             if stream.reader.read_exact(&mut tail).is_ok() && tail == self.tail {
@@ -80,9 +79,9 @@ impl TextFile {
             }
             stream = self.open(0)?;
         }
-        let mut checksum = Checksum::default();
-        let read = until_cut_off(io::copy(&mut stream.reader.by_ref().take(known.bytes), &mut checksum))?;
-        if read == Some(known.bytes) && checksum.0.finalize() == known.checksum {
+        let mut again = Tally::default();
+        until_cut_off(io::copy(&mut stream.reader.by_ref().take(known.read.bytes), &mut again))?;
+        if again == known.read {
             return Ok(stream);
         }
         tracing::info!("{} was replaced, and is read again from its start", self.file.name);
@@ -112,13 +111,14 @@ impl TextFile {
                 stream
             }
         };
-        let mut bytes = std::mem::take(&mut stream.pending);
+        let mut text = Tallied::new(self.offset.read, std::mem::take(&mut stream.pending));
         let mut wanted = bytes_max;
         loop {
             let room =
-                if stream.is_plain { stamp.bytes.saturating_sub(self.offset.bytes) as usize + 1 } else { wanted };
-            bytes.reserve_exact(wanted.min(room));
-            let read = until_cut_off(stream.reader.by_ref().take(wanted as u64).read_to_end(&mut bytes))?;
+                if stream.is_plain { stamp.bytes.saturating_sub(self.offset.read.bytes) as usize + 1 } else { wanted };
+            text.bytes.reserve_exact(wanted.min(room));
+            let read = until_cut_off(text.read(&mut stream.reader, wanted))?;
+            let bytes = &mut text.bytes;
             let ending = match read {
                 Some(read) if read == wanted => Ending::More,
                 Some(_) => last,
@@ -126,7 +126,7 @@ impl TextFile {
             };
             let found = match &self.offset.layout {
                 Some(layout) => Some((layout.clone(), 0)),
-                None => Layout::detect(&self.spec, &bytes, ending)?.map(|(layout, start)| (Arc::new(layout), start)),
+                None => Layout::detect(&self.spec, bytes, ending)?.map(|(layout, start)| (Arc::new(layout), start)),
             };
             if let Some((layout, start)) = found
                 && let end = start + layout.whole_records(&bytes[start..], ending)
@@ -137,12 +137,13 @@ impl TextFile {
                     && read.is_some()
                     && stream.pending.is_empty()
                     && self.limit.is_none_or(|limit| limit == stamp.bytes);
-                let chunk = self.chunk(bytes, start, layout)?;
-                self.stream = Some(stream).filter(|_| ending == Ending::More && self.offset.bytes >= KEEP_OPEN_FROM);
+                let chunk = self.chunk(text, start, layout)?;
+                self.stream =
+                    Some(stream).filter(|_| ending == Ending::More && self.offset.read.bytes >= KEEP_OPEN_FROM);
                 return Ok(Some(chunk));
             }
             if bytes.len() > MESSAGE_BYTES_MAX {
-                let line = self.offset.lines + 1;
+                let line = self.offset.read.lines + 1;
                 return Err(Error::new(format!(
                     "the record at line {line} is longer than the limit of {} MiB",
                     MESSAGE_BYTES_MAX >> 20
@@ -151,7 +152,7 @@ impl TextFile {
             }
             if ending != Ending::More {
                 if last == Ending::Settled && (read.is_none() || !bytes.trim_ascii().is_empty()) {
-                    let (name, line) = (&self.file.name, self.offset.lines + 1);
+                    let (name, line) = (&self.file.name, self.offset.read.lines + 1);
                     tracing::warn!("{name} ends in the middle of a record at line {line}, which waits for the rest");
                 }
                 self.exhausted = Some((self.offset.stamp, last));
@@ -161,14 +162,10 @@ impl TextFile {
         }
     }
 
-    fn chunk(&mut self, bytes: Vec<u8>, start: usize, layout: Arc<Layout>) -> Result<Chunk> {
-        let lines_in = |bytes| memchr::memchr_iter(b'\n', bytes).count() as u64;
-        let first_line = self.offset.lines + lines_in(&bytes[..start]) + 1;
-        let mut checksum = crc32fast::Hasher::new_with_initial(self.offset.checksum);
-        checksum.update(&bytes);
-        self.offset.checksum = checksum.finalize();
-        self.offset.bytes += bytes.len() as u64;
-        self.offset.lines = first_line - 1 + lines_in(&bytes[start..]);
+    fn chunk(&mut self, text: Tallied, start: usize, layout: Arc<Layout>) -> Result<Chunk> {
+        let first_line = text.up_to(start).lines + 1;
+        self.offset.read = text.up_to(text.bytes.len());
+        let bytes = text.bytes;
         self.offset.layout = Some(layout.clone());
         self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
@@ -192,7 +189,7 @@ impl Partition for TextFile {
 
     /// A compressed file's text is longer than the file, so this reaches zero early for one.
     fn backlog(&self) -> u64 {
-        self.size.saturating_sub(self.offset.bytes)
+        self.size.saturating_sub(self.offset.read.bytes)
     }
 }
 
@@ -201,19 +198,5 @@ fn until_cut_off<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
         result => result.map(Some),
-    }
-}
-
-#[derive(Default)]
-struct Checksum(crc32fast::Hasher);
-
-impl io::Write for Checksum {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.update(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

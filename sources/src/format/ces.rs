@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use tidewell_model::position::FIRST_GENERATION;
 use tidewell_model::{Column, ColumnType, Context, Error, Op, Origin, Reject, Result};
 
-use super::change_table::lsn;
+use super::change_table::{lsn, lsn_bytes};
 use super::json::{self, Scanner, Shape};
 use super::layout::MESSAGE_BYTES_MAX;
 use crate::rows::{Change, Description, Message, Output, Value, Wire, parse_instant, parse_integer, sql_server_type};
@@ -136,7 +136,7 @@ impl Parser {
                     "the transaction {commitlsn:?}, number {sequencenumber}, is malformed"
                 )));
             };
-            position = [&FIRST_GENERATION[..], &commit].concat();
+            position = [&FIRST_GENERATION[..], &lsn_bytes(commit)].concat();
             output.reached(message.time, &position);
             position.extend(sequence.to_be_bytes());
         }

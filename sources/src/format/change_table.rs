@@ -17,31 +17,45 @@ pub(crate) type LogPosition = [u8; 26];
 const TRANSACTION_BYTES: usize = 12;
 
 #[inline]
-pub(crate) fn log_position(generation: [u8; 2], lsn: &[u8; 10], command_id: u32, seqval: &[u8; 10]) -> LogPosition {
+pub(crate) fn log_position(generation: [u8; 2], lsn: u128, command_id: u32, seqval: u128) -> LogPosition {
     let mut position = [0; _];
-    position[..2].copy_from_slice(&generation);
-    position[2..TRANSACTION_BYTES].copy_from_slice(lsn);
-    position[TRANSACTION_BYTES..16].copy_from_slice(&command_id.to_be_bytes());
-    position[16..].copy_from_slice(seqval);
+    let head = u128::from(u16::from_be_bytes(generation)) << 112 | lsn << 32 | u128::from(command_id);
+    position[..16].copy_from_slice(&head.to_be_bytes());
+    position[16..].copy_from_slice(&lsn_bytes(seqval));
     position
+}
+
+/// LSNs are passed as numbers, since each copy of ten bytes within a `Result` stalls on overlapping stores.
+#[inline]
+pub(crate) fn lsn_number(bytes: [u8; 10]) -> u128 {
+    let [file_and_block @ .., high, low] = bytes;
+    u128::from(u64::from_be_bytes(file_and_block)) << 16 | u128::from(u16::from_be_bytes([high, low]))
+}
+
+#[inline]
+pub fn lsn_bytes(number: u128) -> [u8; 10] {
+    let mut bytes = [0; _];
+    bytes[..8].copy_from_slice(&((number >> 16) as u64).to_be_bytes());
+    bytes[8..].copy_from_slice(&(number as u16).to_be_bytes());
+    bytes
 }
 
 /// An LSN as SQL Server or Debezium prints it: `0x00000027000007580005` or `00000027:00000758:0005`.
 #[inline(always)]
-pub fn lsn(text: &str) -> Option<[u8; 10]> {
-    let mut lsn = [0; 10];
-    let digits = text.as_bytes();
-    match digits.strip_prefix(b"0x").or_else(|| digits.strip_prefix(b"0X")).unwrap_or(digits) {
-        digits if digits.len() == 22 && digits[8] == b':' && digits[17] == b':' => {
-            hex_digits(&digits[..8], &mut lsn[..4])?;
-            hex_digits(&digits[9..17], &mut lsn[4..8])?;
-            hex_digits(&digits[18..], &mut lsn[8..])?;
-        }
+pub fn lsn(text: &str) -> Option<u128> {
+    let text = text.as_bytes();
+    let text = text.strip_prefix(b"0x").or_else(|| text.strip_prefix(b"0X")).unwrap_or(text);
+    let (file, block, slot) = match text.len() {
+        22 if text[8] == b':' && text[17] == b':' => (&text[..8], &text[9..17], &text[18..]),
+        20 => (&text[..8], &text[8..16], &text[16..]),
         // Debezium's spelling of an LSN that it does not have yet.
-        b"00" => {}
-        digits => hex_digits(<&[u8; 20]>::try_from(digits).ok()?, &mut lsn)?,
-    }
-    Some(lsn)
+        _ => return (text == b"00").then_some(0),
+    };
+    let (mut head, mut tail) = ([0; 16], [b'0'; 16]);
+    head[..8].copy_from_slice(file);
+    head[8..].copy_from_slice(block);
+    tail[..4].copy_from_slice(slot);
+    Some(u128::from(hex_digits(head)?) << 16 | u128::from(hex_digits(tail)? >> 48))
 }
 
 /// Whether a column is the change table's own, rather than a captured one.
@@ -59,6 +73,7 @@ pub(crate) struct MetaColumns {
 
 /// A row's place in the log, and its operation code.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(align(8))]
 pub(crate) struct Place {
     position: LogPosition,
     code: u8,
@@ -88,7 +103,7 @@ impl MetaColumns {
         let lsn_in = |name, index| {
             let lsn = match *value(index) {
                 Value::Field(text) | Value::Text(text) => lsn(text),
-                Value::Bytes(bytes) => bytes.try_into().ok(),
+                Value::Bytes(bytes) => bytes.try_into().ok().map(lsn_number),
                 _ => None,
             };
             lsn.ok_or_else(|| {
@@ -107,8 +122,8 @@ impl MetaColumns {
             command.ok_or_else(|| invalid(COMMAND_ID, index, "a number"))
         });
         let start_lsn = lsn_in(START_LSN, self.start_lsn)?;
-        let seqval = self.seqval.map_or(Ok([0; _]), |index| lsn_in(SEQVAL, index))?;
-        let position = log_position(FIRST_GENERATION, &start_lsn, command_id?, &seqval);
+        let seqval = self.seqval.map_or(Ok(0), |index| lsn_in(SEQVAL, index))?;
+        let position = log_position(FIRST_GENERATION, start_lsn, command_id?, seqval);
         match number_in(self.operation) {
             Some(code @ 1..=5) => Ok(Place { position, code: code as u8 }),
             _ => Err(invalid(OPERATION, self.operation, "1 to 5")),

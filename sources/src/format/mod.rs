@@ -20,6 +20,7 @@ pub(crate) use layout::Ending;
 pub use layout::{Layout, MESSAGE_BYTES_MAX};
 pub use messages::Messages;
 pub(crate) use messages::{MessageParser, Registered, unframed};
+pub(crate) use search::is_same;
 
 use self::json::{Scanner, Shape};
 use self::key::Key;

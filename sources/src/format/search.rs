@@ -12,6 +12,24 @@ pub(super) fn at_most(bytes: u8x16, byte: u8) -> u8x16 {
     bytes.min(u8x16::splat(byte)).simd_eq(bytes)
 }
 
+/// `a == b` with no call to `memcmp`, for names that are compared in every message.
+#[inline(always)]
+pub(crate) fn is_same(a: &str, b: &str) -> bool {
+    fn ends<const N: usize>(text: &[u8]) -> (Option<&[u8; N]>, Option<&[u8; N]>) {
+        (text.first_chunk(), text.last_chunk())
+    }
+    let (a, b) = (a.as_bytes(), b.as_bytes());
+    a.len() == b.len()
+        && match a.len() {
+            0..=1 => ends::<1>(a) == ends(b),
+            2..=3 => ends::<2>(a) == ends(b),
+            4..=7 => ends::<4>(a) == ends(b),
+            8..=15 => ends::<8>(a) == ends(b),
+            16..=32 => ends::<16>(a) == ends(b),
+            _ => a == b,
+        }
+}
+
 /// The first byte from `at` on that `marks` marks, or else the end.
 #[inline(always)]
 pub(super) fn find(text: &[u8], mut at: usize, marks: impl Fn(u8x16) -> u8x16) -> usize {

@@ -36,7 +36,7 @@ impl<'a> Text<'a> {
 
     pub fn place(&self, offset: usize) -> String {
         let (from, line) = Some(self.counted.get()).filter(|(from, _)| *from <= offset).unwrap_or((0, self.first_line));
-        let line = line + memchr::memchr_iter(b'\n', &self.bytes[from..offset]).count() as u64;
+        let line = line + bytecount::count(&self.bytes[from..offset], b'\n') as u64;
         self.counted.set((offset, line));
         format!("line {line}")
     }

@@ -1,10 +1,11 @@
 //! Builds one column's array.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, ListArray, NullArray, NullBufferBuilder, PrimitiveArray,
-    StringArray, StructArray,
+    ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, BooleanBufferBuilder, ListArray, NullArray,
+    PrimitiveArray, StringArray, StructArray,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::*;
@@ -20,13 +21,15 @@ pub(super) struct ColumnBuilder {
     pub reading: Reading,
     /// Nulls are added only when a later value or the end needs them, so an absent field costs nothing.
     len: usize,
-    nulls: NullBufferBuilder,
+    /// The stretches of rows that are null, so a value costs nothing here.
+    gaps: Vec<Range<usize>>,
     /// Booleans, integers, dates and timestamps.
     ints: Vec<i64>,
     floats: Vec<f64>,
     decimals: Vec<i128>,
-    /// Where each value ends: in `bytes`, or for an array in its child.
+    /// Where each value ends: in `text` or `bytes`, or for an array in its child.
     ends: Vec<i32>,
+    text: String,
     bytes: Vec<u8>,
     children: Vec<ColumnBuilder>,
     iso: time::IsoReader,
@@ -50,11 +53,12 @@ impl ColumnBuilder {
             kind,
             reading,
             len: 0,
-            nulls: NullBufferBuilder::new(0),
+            gaps: Vec::new(),
             ints: Vec::new(),
             floats: Vec::new(),
             decimals: Vec::new(),
             ends: vec![0],
+            text: String::new(),
             bytes: Vec::new(),
             children,
             iso: time::IsoReader::default(),
@@ -82,9 +86,11 @@ impl ColumnBuilder {
     /// Cuts the column to `rows`, or pads it with nulls.
     pub fn resize(&mut self, rows: usize) {
         use ColumnType::*;
-        self.nulls.truncate(rows);
         if rows > self.len {
-            self.nulls.append_n_nulls(rows - self.len);
+            self.gaps.push(self.len..rows);
+        } else {
+            self.gaps.truncate(self.gaps.partition_point(|gap| gap.start < rows));
+            self.gaps.last_mut().into_iter().for_each(|gap| gap.end = gap.end.min(rows));
         }
         self.len = rows;
         match self.kind {
@@ -95,6 +101,7 @@ impl ColumnBuilder {
             String | Binary | Time | Uuid | Json | Array(_) => {
                 let end = self.ends[rows.min(self.ends.len() - 1)];
                 self.ends.resize(rows + 1, end);
+                self.text.truncate(end as usize);
                 self.bytes.truncate(end as usize);
                 self.children.iter_mut().for_each(|child| child.resize(end as usize));
             }
@@ -106,7 +113,7 @@ impl ColumnBuilder {
     #[inline(always)]
     pub fn push(&mut self, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
         if !self.push_if_common(row, value, pass) && self.push_any(*value, pass)? {
-            self.count_value();
+            self.len += 1;
         }
         Ok(())
     }
@@ -117,13 +124,7 @@ impl ColumnBuilder {
         if self.len != row {
             self.resize(row);
         }
-        self.push_common(value, pass).map(|()| self.count_value()).is_some()
-    }
-
-    #[inline(always)]
-    fn count_value(&mut self) {
-        self.nulls.append_non_null();
-        self.len += 1;
+        self.push_common(value, pass).map(|()| self.len += 1).is_some()
     }
 
     /// The cases that nearly all values are. `None` leaves the value to the general rules.
@@ -134,19 +135,19 @@ impl ColumnBuilder {
         let is_plain = matches!(wire, Wire::Plain);
         let has_point = spelling.decimal_mark != Some(DecimalMark::Comma);
         match (&self.kind, *value) {
-            (String, Value::Text(text) | Value::Field(text)) if is_plain => self.push_bytes(text.as_bytes()),
+            (String, Value::Text(text) | Value::Field(text)) if is_plain => self.push_text(text),
             (String, Value::Escaped(quoted)) if is_plain => {
                 let mut parser = jiter::Jiter::with_tape(quoted.as_bytes(), std::mem::take(&mut pass.scratch));
-                self.push_bytes(parser.next_str().ok()?.as_bytes());
+                self.push_text(parser.next_str().ok()?);
                 pass.scratch = parser.into_tape();
             }
             (String, Value::Doubled(text)) if is_plain => {
                 let mut start = 0;
                 for second in memchr::memchr_iter(b'"', text.as_bytes()).skip(1).step_by(2) {
-                    self.bytes.extend_from_slice(&text.as_bytes()[start..second]);
+                    self.text.push_str(&text[start..second]);
                     start = second + 1;
                 }
-                self.push_bytes(&text.as_bytes()[start..]);
+                self.push_text(&text[start..]);
             }
             (Int64 | Int53, Value::Number(text) | Value::Field(text)) => self.ints.push(number::parse_integer(text)?),
             (Int32, Value::Number(text) | Value::Field(text)) => {
@@ -201,6 +202,11 @@ impl ColumnBuilder {
     }
 
     #[inline]
+    fn push_text(&mut self, text: &str) {
+        self.text.push_str(text);
+        self.ends.push(self.text.len() as i32);
+    }
+
     fn push_bytes(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
         self.ends.push(self.bytes.len() as i32);
@@ -278,11 +284,11 @@ impl ColumnBuilder {
             }
             Time => {
                 let text = reading.time(&value)?;
-                self.push_bytes(text.as_bytes());
+                self.push_text(&text);
             }
             Uuid => {
                 let uuid = uuid::Uuid::parse_str(value.text()?.trim()).map_err(|_| mismatch())?;
-                self.push_bytes(uuid.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()).as_bytes());
+                self.push_text(uuid.hyphenated().encode_lower(&mut uuid::Uuid::encode_buffer()));
             }
             Binary => match value {
                 Value::Bytes(bytes) => self.push_bytes(bytes),
@@ -293,9 +299,9 @@ impl ColumnBuilder {
             },
             // An event's string is a JSON value itself. Elsewhere a string holds the JSON.
             Json if pass.syntax == Syntax::Json && matches!(value, Value::Text(_) | Value::Escaped(_)) => {
-                self.push_bytes(&serde_json::to_vec(&value.text()?)?);
+                self.push_text(&serde_json::to_string(&value.text()?)?);
             }
-            String | Json => self.push_bytes(value.text()?.as_bytes()),
+            String | Json => self.push_text(&value.text()?),
             Array(_) | Struct(_) => self.push_nested(&value, pass)?,
         }
         Ok(true)
@@ -348,7 +354,16 @@ impl ColumnBuilder {
         }
         self.resize(rows);
         self.len = 0;
-        let (kind, nulls) = (&self.kind, self.nulls.finish());
+        let nulls = (!self.gaps.is_empty()).then(|| {
+            let mut is_valid = BooleanBufferBuilder::new(rows);
+            for gap in self.gaps.drain(..) {
+                is_valid.append_n(gap.start - is_valid.len(), true);
+                is_valid.advance(gap.len());
+            }
+            is_valid.append_n(rows - is_valid.len(), true);
+            NullBuffer::new(is_valid.finish())
+        });
+        let kind = &self.kind;
         let mut offsets = || {
             let offsets = OffsetBuffer::new(renew(&mut self.ends).into());
             self.ends.push(0);
@@ -368,7 +383,15 @@ impl ColumnBuilder {
             Decimal(..) => array::<Decimal128Type>(renew(&mut self.decimals), nulls, kind),
             Binary => Arc::new(BinaryArray::try_new(offsets(), renew(&mut self.bytes).into(), nulls)?),
             String | Time | Uuid | Json => {
-                Arc::new(StringArray::try_new(offsets(), renew(&mut self.bytes).into(), nulls)?)
+                let room = std::string::String::with_capacity(self.text.len() + self.text.len() / 8);
+                let (offsets, text) = (offsets(), std::mem::replace(&mut self.text, room));
+                if i32::try_from(text.len()).is_err() {
+                    return Err(Error::new("a column has more than 2 GiB of text in one chunk"));
+                }
+                // SAFETY: each offset was once the length of `text`, so it is on a character's boundary, and `resize`
+                // has given `offsets` and `nulls` the same rows.
+                #[expect(unsafe_code)]
+                Arc::new(unsafe { StringArray::new_unchecked(offsets, text.into_bytes().into(), nulls) })
             }
             Array(element) => {
                 let child = &mut self.children[0];

@@ -74,6 +74,7 @@ impl Columns {
     }
 
     /// The column that takes a field, if a row has had that field.
+    #[inline]
     pub fn column_of(&self, name: NameId) -> Option<usize> {
         match self.slots.get(name)? {
             Slot::Column(index) => Some(*index),
@@ -185,29 +186,32 @@ impl Columns {
         Ok(())
     }
 
-    /// Sets `row` from `cells`. After an error the columns must be cut back.
+    /// Sets `row` from `cells`, and returns whether any is omitted. After an error the columns must be cut back.
     #[inline]
-    pub fn push(&mut self, row: usize, cells: &[Cell], names: &Names, pass: &mut Pass) -> Result<()> {
+    pub fn push(&mut self, row: usize, cells: &[Cell], names: &Names, pass: &mut Pass) -> Result<bool> {
+        let mut any_omitted = false;
         for (name, value) in cells {
-            match self.slots.get(*name) {
-                Some(Slot::Column(index)) => self.push_value(*index, row, value, pass)?,
-                Some(Slot::Skip) => {}
-                Some(Slot::Parent(parent)) => self.push_parent(&parent.clone(), row, value, pass)?,
-                Some(Slot::Unseen) | None => {
-                    self.resolve(*name, names, pass)?;
-                    self.push_again(row, (*name, *value), names, pass)?;
-                }
+            any_omitted |= matches!(value, Value::Omitted);
+            match self.column_of(*name) {
+                Some(index) => self.push_value(index, row, value, pass)?,
+                None => self.push_other(row, (*name, *value), names, pass)?,
             }
         }
-        Ok(())
-    }
-
-    #[cold]
-    fn push_again(&mut self, row: usize, cell: Cell, names: &Names, pass: &mut Pass) -> Result<()> {
-        self.push(row, &[cell], names, pass)
+        Ok(any_omitted)
     }
 
     #[inline(never)]
+    fn push_other(&mut self, row: usize, (name, value): Cell, names: &Names, pass: &mut Pass) -> Result<()> {
+        match self.slots.get(name) {
+            Some(Slot::Skip) => Ok(()),
+            Some(Slot::Parent(parent)) => self.push_parent(&parent.clone(), row, &value, pass),
+            _ => {
+                self.resolve(name, names, pass)?;
+                self.push(row, &[(name, value)], names, pass).map(drop)
+            }
+        }
+    }
+
     fn push_parent(&mut self, parent: &Parent, row: usize, value: &Value, pass: &mut Pass) -> Result<()> {
         let text = value.text()?;
         let object = Some(&*text).filter(|text| text.starts_with(['{', '[']));

@@ -2,7 +2,18 @@
 
 use std::fmt::Display;
 
+use wide::{bytemuck, i16x8, u8x16};
+
 use crate::DecimalMark;
+
+const POWERS_OF_TEN: [i64; 15] = {
+    let (mut powers, mut index) = ([1; _], 1);
+    while index < powers.len() {
+        powers[index] = powers[index - 1] * 10;
+        index += 1;
+    }
+    powers
+};
 
 #[inline(always)]
 pub(crate) fn parse_integer(text: &str) -> Option<i64> {
@@ -14,12 +25,18 @@ pub(crate) fn parse_integer(text: &str) -> Option<i64> {
     if digits.is_empty() || digits.len() > 18 {
         return text.parse().ok();
     }
+    digits_of(digits).map(|number| if negative { -number } else { number })
+}
+
+/// The number that 1 to 18 digits spell.
+#[inline(always)]
+fn digits_of(digits: &[u8]) -> Option<i64> {
     let (first, eights) = digits.split_at((digits.len() - 1) % 8 + 1);
     let mut number = eight_digits(zero_padded(first))?;
     for eight in eights.as_chunks().0 {
         number = number * 100_000_000 + eight_digits(u64::from_le_bytes(*eight))?;
     }
-    Some(if negative { -number } else { number })
+    Some(number)
 }
 
 /// One to eight digits, with zeros before them. The loads overlap, since the end of a loop could not be predicted.
@@ -30,7 +47,10 @@ fn zero_padded(digits: &[u8]) -> u64 {
         (Some(head), Some(tail)) => {
             u64::from(u32::from_le_bytes(*head)) | u64::from(u32::from_le_bytes(*tail)) << (8 * (length - 4))
         }
-        _ => [0, length / 2, length - 1].iter().fold(0, |word, at| word | u64::from(digits[*at]) << (8 * at)),
+        _ => {
+            let (middle, last) = (length / 2, length - 1);
+            u64::from(digits[0]) | u64::from(digits[middle]) << (8 * middle) | u64::from(digits[last]) << (8 * last)
+        }
     };
     word << (8 * (8 - length)) | 0x0030_3030_3030_3030 >> (8 * (length - 1))
 }
@@ -48,9 +68,10 @@ fn eight_digits(bytes: u64) -> Option<i64> {
 }
 
 /// The digits of a decimal at `scale`, if that loses none.
-#[inline]
+#[inline(always)]
 pub(super) fn parse_decimal(text: &str, scale: u8) -> Option<i128> {
     match short_decimal(text) {
+        Some((digits, places)) if places == usize::from(scale) => Some(digits.into()),
         Some((digits, places)) => rescale(digits.into(), places as i32, scale),
         None => any_decimal(text, scale),
     }
@@ -59,10 +80,9 @@ pub(super) fn parse_decimal(text: &str, scale: u8) -> Option<i128> {
 /// The nearest float.
 #[inline]
 pub(super) fn parse_float(text: &str) -> Option<f64> {
-    const POWERS: [f64; 16] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15];
     match short_decimal(text) {
         // Both are exact, so their quotient is rounded once.
-        Some((digits, places)) if digits != 0 => Some(digits as f64 / POWERS[places]),
+        Some((digits, places)) if digits != 0 => Some(digits as f64 / POWERS_OF_TEN[places] as f64),
         _ => text.parse().ok(),
     }
 }
@@ -74,15 +94,16 @@ fn short_decimal(text: &str) -> Option<(i64, usize)> {
     if !unsigned.first()?.is_ascii_digit() || unsigned.len() > 15 {
         return None;
     }
-    let (mut digits, mut point) = (0, None);
-    for (index, byte) in unsigned.iter().enumerate() {
-        match byte {
-            b'0'..=b'9' => digits = digits * 10 + i64::from(byte - b'0'),
-            b'.' if point.is_none() => point = Some(index + 1),
-            _ => return None,
+    // A column's numbers differ less in their places than in their length, so the point is looked for from the end.
+    let (digits, places) = match unsigned.iter().rev().position(|byte| *byte == b'.') {
+        Some(0) => return None,
+        Some(places) => {
+            let (whole, fraction) = (&unsigned[..unsigned.len() - places - 1], &unsigned[unsigned.len() - places..]);
+            (digits_of(whole)? * POWERS_OF_TEN[places] + digits_of(fraction)?, places)
         }
-    }
-    Some((if unsigned.len() < text.len() { -digits } else { digits }, point.map_or(0, |point| unsigned.len() - point)))
+        None => (digits_of(unsigned)?, 0),
+    };
+    Some((if unsigned.len() < text.len() { -digits } else { digits }, places))
 }
 
 fn any_decimal(text: &str, scale: u8) -> Option<i128> {
@@ -173,27 +194,16 @@ pub(super) fn without_grouping(text: &str, mark: DecimalMark) -> Option<String> 
     regular.then(|| format!("{sign}{}{}{}", groups.concat(), fraction.map_or("", |_| "."), fraction.unwrap_or("")))
 }
 
-/// Fills `out` from exactly twice as many hex digits.
+/// The number that 16 hex digits spell.
 #[inline(always)]
-pub(crate) fn hex_digits(digits: &[u8], out: &mut [u8]) -> Option<()> {
-    const INVALID: u8 = 0xF0;
-    const VALUES: [u8; 256] = {
-        let (mut values, mut byte) = ([INVALID; 256], 0);
-        while byte < 128 {
-            if let Some(value) = (byte as u8 as char).to_digit(16) {
-                values[byte] = value as u8;
-            }
-            byte += 1;
-        }
-        values
-    };
-    let mut seen = 0;
-    for (pair, byte) in digits.as_chunks::<2>().0.iter().zip(out.iter_mut()) {
-        let (high, low) = (VALUES[pair[0] as usize], VALUES[pair[1] as usize]);
-        seen |= high | low;
-        *byte = high << 4 | low;
-    }
-    (seen & INVALID == 0 && digits.len() == out.len() * 2).then_some(())
+pub(crate) fn hex_digits(digits: [u8; 16]) -> Option<u64> {
+    let (text, splat) = (u8x16::from_array(digits), u8x16::splat);
+    let (digits, letters) = (text - splat(b'0'), (text | splat(0x20)) - splat(b'a'));
+    let misfits = digits.saturating_sub(splat(9)).min(letters.saturating_sub(splat(5)));
+    let pairs: i16x8 = bytemuck::cast(digits.min(letters + splat(10)));
+    let pairs = (pairs << 4_u32 | pairs >> 8_u32) & i16x8::splat(0xFF);
+    let [number, _]: [u64; 2] = bytemuck::cast(u8x16::narrow_i16x8(pairs, pairs));
+    (misfits == splat(0)).then_some(u64::from_be(number))
 }
 
 #[cfg(test)]
@@ -215,10 +225,30 @@ mod tests {
     }
 
     #[test]
+    fn hex_digits_agree_with_the_library() {
+        for (place, byte) in (0..16).flat_map(|place| (0..=u8::MAX).map(move |byte| (place, byte))) {
+            let mut digits = *b"0123456789abCDeF";
+            digits[place] = byte;
+            assert_eq!(hex_digits(digits).map(|number| number.to_be_bytes().to_vec()), hex::decode(digits).ok());
+        }
+    }
+
+    #[test]
+    fn floats_agree_with_the_standard_library() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let text: String =
+                (0..rng.usize(..18)).map(|_| char::from(b"-..e01234567890123456789"[rng.usize(..24)])).collect();
+            assert_eq!(parse_float(&text), text.parse().ok(), "{text}");
+        }
+    }
+
+    #[test]
     fn decimals_are_exact_or_refused() {
         assert_eq!(parse_decimal("-12.5", 2), Some(-1250));
         assert_eq!(parse_decimal("1.2E+3", 0), Some(1200));
         assert_eq!(parse_decimal(".50", 1), Some(5));
+        assert_eq!(parse_decimal("5.", 1), Some(50));
         assert_eq!(parse_decimal(&format!("1.5{}", "0".repeat(60)), 1), Some(15));
         assert_eq!(parse_decimal("9999999999999999999999999999.9999999909", 10), Some(10i128.pow(38) - 91));
         for text in ["12.505", "", ".", "e5", "1..2", "1e", "1,5"] {

@@ -10,6 +10,7 @@ use tidewell_model::{Error, Fault, Op, Position, Reject, Result, position};
 use super::reading::Pass;
 use super::table::TableBuilder;
 use super::{Cell, Description, Names, Syntax};
+use crate::format::is_same;
 use crate::{Catalog, Decoded, OnError, Order, Sample, SourceSpec, Stretch};
 
 /// One message in so many is a sample, after the first so many of a chunk, which all are.
@@ -76,7 +77,9 @@ pub struct Output {
     arrival: u64,
     /// The tables that the current message did not fit, and why.
     failures: Vec<(usize, Error)>,
-    last_sample: Option<Sample>,
+    /// The time and number of the last message, unless it was sampled, and its position.
+    unsampled: Option<(Option<i64>, u64)>,
+    unsampled_position: Vec<u8>,
     pub(crate) decoded: Decoded,
 }
 
@@ -93,7 +96,8 @@ impl Output {
             partition,
             arrival: 0,
             failures,
-            last_sample: None,
+            unsampled: None,
+            unsampled_position: Vec::new(),
             decoded,
         }
     }
@@ -120,7 +124,7 @@ impl Output {
         self.arrival = arrival;
         self.pass = Pass::default();
         loop {
-            (self.decoded, self.last_sample) = Default::default();
+            (self.decoded, self.unsampled) = Default::default();
             self.tables.iter_mut().filter(|table| table.len() > 0).for_each(|table| table.truncate(0));
             emit(self)?;
             if !std::mem::take(&mut self.pass.stale) {
@@ -132,7 +136,8 @@ impl Output {
 
     fn finish(&mut self) -> Result<Decoded> {
         let mut decoded = std::mem::take(&mut self.decoded);
-        decoded.samples.extend(self.last_sample.take());
+        let position = self.unsampled_position[..].into();
+        decoded.samples.extend(self.unsampled.take().map(|(time, message)| Sample { time, message, position }));
         for table in self.tables.iter_mut().filter(|table| table.len() > 0) {
             let runs = std::mem::take(&mut table.rows.runs);
             if !runs.is_empty() {
@@ -203,12 +208,13 @@ impl Output {
     #[inline]
     pub fn reached(&mut self, time: Option<i64>, position: &[u8]) {
         let message = self.decoded.messages;
-        let sample = self.last_sample.get_or_insert_with(|| Sample { time, message, position: Position::default() });
-        (sample.time, sample.message) = (time, message);
-        position.clone_into(&mut sample.position.0);
         if self.decoded.samples.last().is_none_or(|last| is_sampled(message) || message >= last.message + SAMPLE_EVERY)
         {
-            self.decoded.samples.extend(self.last_sample.take());
+            self.decoded.samples.push(Sample { time, message, position: position.into() });
+            self.unsampled = None;
+        } else {
+            position.clone_into(&mut self.unsampled_position);
+            self.unsampled = Some((time, message));
         }
     }
 
@@ -243,10 +249,9 @@ impl Output {
 
     #[inline(always)]
     fn route(&mut self, upstream: Option<&str>) -> Range<usize> {
-        // Not the empty name: `memcmp` can take a hundred times as long over an empty string's dangling pointer.
         let name = upstream.unwrap_or(".");
         if let (last, Some(route)) = &self.last_route
-            && last == name
+            && is_same(last, name)
         {
             return route.clone();
         }

@@ -159,14 +159,18 @@ impl TableBuilder {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn describe(&mut self, description: Option<&Arc<Description>>, pass: &mut Pass) -> Result<()> {
-        if description.map(Arc::as_ptr) != self.description.as_ref().map(Arc::as_ptr) {
-            self.description = None;
-            for columns in std::iter::once(&mut self.columns).chain(&mut self.before) {
-                columns.describe(description.map(|description| &**description), pass)?;
-            }
-            self.description = description.cloned();
+        let is_known = description.map(Arc::as_ptr) == self.description.as_ref().map(Arc::as_ptr);
+        if is_known { Ok(()) } else { self.describe_anew(description, pass) }
+    }
+
+    fn describe_anew(&mut self, description: Option<&Arc<Description>>, pass: &mut Pass) -> Result<()> {
+        self.description = None;
+        for columns in std::iter::once(&mut self.columns).chain(&mut self.before) {
+            columns.describe(description.map(|description| &**description), pass)?;
         }
+        self.description = description.cloned();
         Ok(())
     }
 
@@ -243,14 +247,14 @@ impl TableBuilder {
     ) -> Result<()> {
         let row = self.len();
         self.lookout.look_at(cells, names);
-        self.columns.push(row, cells, names, pass)?;
+        let any_omitted = self.columns.push(row, cells, names, pass)?;
         if let Some(missing) = self.required.iter().find(|column| !self.columns.has_value(**column, row))
             && op != Op::Truncate
             && !pass.stale
         {
             return Err(self.missing(*missing, cells.is_empty()));
         }
-        if cells.iter().any(|(_, value)| matches!(value, Value::Omitted)) {
+        if any_omitted {
             let omitted = cells.iter().filter(|(_, value)| matches!(value, Value::Omitted));
             let columns = omitted.filter_map(|(name, _)| self.columns.column_of(*name));
             self.rows.omitted.push((row, columns.flat_map(|column| [self.columns.name(column), "\0"]).collect()));

@@ -9,7 +9,7 @@ use tidewell_model::{Context, Error, Result};
 use super::scan::KeyRange;
 use super::sql::Parameter;
 use crate::Offsets;
-use crate::format::change_table::{LogPosition, log_position};
+use crate::format::change_table::{LogPosition, log_position, lsn_bytes, lsn_number};
 
 /// The source's one partition. Transactions span tables, so one reader takes them all.
 pub const PARTITION: &str = "database";
@@ -107,7 +107,7 @@ impl TableProgress {
     pub fn next_position(&mut self) -> LogPosition {
         self.sequence += 1;
         let lsn = self.log.as_ref().map(|mark| mark.lsn).unwrap_or_default();
-        log_position(self.generation.to_be_bytes(), &lsn.0, u32::MAX, &Lsn::from_number(self.sequence.into()).0)
+        log_position(self.generation.to_be_bytes(), lsn.number(), u32::MAX, self.sequence.into())
     }
 
     pub fn require_basis(&self, name: &str, basis: &str) -> Result<()> {
@@ -132,12 +132,12 @@ impl Lsn {
         bytes.try_into().ok().map(Self).filter(|lsn| *lsn != Self::default())
     }
 
-    fn from_number(number: u128) -> Self {
-        Self(*number.to_be_bytes().last_chunk().expect("sixteen bytes have a last ten"))
+    pub fn number(self) -> u128 {
+        lsn_number(self.0)
     }
 
     pub fn previous(self) -> Self {
-        Self::from_number(self.0.iter().fold(0u128, |number, byte| number << 8 | u128::from(*byte)).saturating_sub(1))
+        Self(lsn_bytes(self.number().saturating_sub(1)))
     }
 }
 

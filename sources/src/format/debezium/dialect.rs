@@ -9,7 +9,8 @@
 use tidewell_model::position::FIRST_GENERATION;
 use tidewell_model::{Error, Op, Result};
 
-use crate::format::change_table::lsn;
+use crate::format::change_table::{lsn, lsn_bytes};
+use crate::format::is_same;
 use crate::format::json::{Scanner, Shape, Token};
 use crate::format::stencil::Stencil;
 use crate::rows::{Names, Value, parse_integer};
@@ -58,7 +59,7 @@ const STENCILS: usize = 64;
 
 /// A message's `source` block. A member that is absent or null is empty.
 #[derive(Default)]
-pub(super) struct Source<'a>([&'a str; MEMBERS.len()]);
+pub(super) struct Source<'a>([Option<&'a str>; MEMBERS.len()]);
 
 /// Where a change stands.
 pub(super) struct Located<'a> {
@@ -78,7 +79,9 @@ pub(super) struct Log {
     /// By the length of the rest of the message, which tells most tables and operations apart.
     stencils: Vec<Stencil>,
     position: Vec<u8>,
+    /// The last table's full name, and its parts as they were spelled.
     upstream: String,
+    parts: [String; 3],
 }
 
 impl Default for Log {
@@ -91,6 +94,7 @@ impl Default for Log {
             stencils: vec![Stencil::default(); STENCILS],
             position: Vec::new(),
             upstream: String::new(),
+            parts: Default::default(),
         }
     }
 }
@@ -103,7 +107,7 @@ impl<'a> Source<'a> {
 
     #[inline]
     pub fn set(&mut self, member: usize, text: &'a str) {
-        self.0[member] = text;
+        self.0[member] = Some(text);
     }
 
     #[inline]
@@ -113,7 +117,7 @@ impl<'a> Source<'a> {
 
     #[inline]
     fn text(&self, member: Member) -> &str {
-        self.0[member as usize]
+        self.0[member as usize].unwrap_or_default()
     }
 
     #[inline(always)]
@@ -125,9 +129,9 @@ impl<'a> Source<'a> {
     }
 
     #[inline(always)]
-    fn lsn(&self, member: Member) -> Result<[u8; 10]> {
+    fn lsn(&self, member: Member) -> Result<u128> {
         match self.text(member) {
-            "" | "NULL" => Ok([0; 10]),
+            "" | "NULL" => Ok(0),
             text => lsn(text).ok_or_else(|| self.invalid(member)),
         }
     }
@@ -148,7 +152,7 @@ impl Log {
             None => stencil.learn(scanner.clone(), None, (&mut self.shape, &mut self.names), is_wanted)?,
         };
         let block = scanner.take(length);
-        stencil.values.iter().for_each(|(member, place)| source.0[*member] = &block[place.clone()]);
+        stencil.values.iter().for_each(|(member, place)| source.set(*member, &block[place.clone()]));
         Ok(())
     }
 
@@ -165,11 +169,9 @@ impl Log {
         };
         let has_position = self.position.len() > FIRST_GENERATION.len();
         let parts = [Member::Db, Member::Schema, Member::Table].map(|part| source.text(part));
-        if !is_joined(&self.upstream, &parts) {
-            let unescaped =
-                |part| if str::starts_with(part, '"') { Value::Escaped(part).text() } else { Ok(part.into()) };
-            let parts = parts.into_iter().filter(|part| !part.is_empty()).map(unescaped);
-            self.upstream = parts.collect::<Result<Vec<_>>>()?.join(".");
+        let [db, schema, table] = &self.parts;
+        if !(is_same(db, parts[0]) && is_same(schema, parts[1]) && is_same(table, parts[2])) {
+            self.name_table(parts)?;
         }
         let snapshot = source.text(Member::Snapshot);
         Ok(Located {
@@ -186,15 +188,23 @@ impl Log {
         })
     }
 
+    fn name_table(&mut self, parts: [&str; 3]) -> Result<()> {
+        let unescaped = |part| if str::starts_with(part, '"') { Value::Escaped(part).text() } else { Ok(part.into()) };
+        let names = parts.into_iter().filter(|part| !part.is_empty()).map(unescaped);
+        self.upstream = names.collect::<Result<Vec<_>>>()?.join(".");
+        parts.into_iter().zip(&mut self.parts).for_each(|(part, known)| part.clone_into(known));
+        Ok(())
+    }
+
     /// Each dialect adds to `position`, and returns how many of its bytes mark the start of the transaction.
     #[inline]
     fn sql_server(&mut self, source: &Source) -> Result<Option<usize>> {
         if source.text(Member::CommitLsn).is_empty() {
             return Ok(None);
         }
-        self.position.extend_from_slice(&source.lsn(Member::CommitLsn)?);
+        self.position.extend_from_slice(&lsn_bytes(source.lsn(Member::CommitLsn)?));
         let transaction_bytes = self.position.len();
-        self.position.extend_from_slice(&source.lsn(Member::ChangeLsn)?);
+        self.position.extend_from_slice(&lsn_bytes(source.lsn(Member::ChangeLsn)?));
         let serial =
             u32::try_from(source.number(Member::Serial)?.unwrap_or(0)).map_err(|_| source.invalid(Member::Serial))?;
         self.position.extend_from_slice(&serial.to_be_bytes());
@@ -227,14 +237,4 @@ impl Log {
         self.position.extend_from_slice(&source.number(Member::Row)?.unwrap_or(0).to_be_bytes());
         Ok(Some(statement_bytes))
     }
-}
-
-/// Whether `name` is the `parts` that are not empty, with dots between them.
-#[inline]
-fn is_joined<'a>(name: &'a str, parts: &[&str]) -> bool {
-    let mut parts = parts.iter().filter(|part| !part.is_empty());
-    let after = |rest: &'a str, part: &&str| {
-        rest.strip_prefix(part).and_then(|rest| rest.strip_prefix('.').or(rest.is_empty().then_some(rest)))
-    };
-    parts.try_fold(name, after).is_some_and(str::is_empty)
 }

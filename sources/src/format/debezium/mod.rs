@@ -12,6 +12,7 @@ use self::dialect::{Log, Source};
 pub(super) use self::types::ConnectSchema;
 use super::json::{Scanner, Shape, Token};
 use super::key::{Key, Keys};
+use super::search::is_same;
 use super::stencil::Stencil;
 use crate::rows::{Cell, Change, Description, NameId, Names, Output, Value};
 
@@ -280,19 +281,35 @@ fn without_row(envelope: &Envelope, output: &mut Output) -> Result<()> {
 #[inline]
 fn starts_alike(object: &str, cells: &[Cell], shape: &mut Shape, names: &mut Names) -> bool {
     let (mut scanner, mut member) = (Scanner::new(object), None);
-    cells.iter().all(|(name, value)| {
+    for (name, value) in cells {
         member = scanner.member(member, shape, names).ok().flatten();
-        member == Some(*name) && scanner.value().is_ok_and(|old| old == *value)
-    })
+        let is_alike = member == Some(*name)
+            && match (scanner.value(), value) {
+                (Ok(Value::Number(old)), Value::Number(new)) | (Ok(Value::Text(old)), Value::Text(new)) => {
+                    is_same(old, new)
+                }
+                (old, new) => old.is_ok_and(|old| old == *new),
+            };
+        if !is_alike {
+            return false;
+        }
+    }
+    true
 }
 
 /// Marks the values that stand for "unchanged, and too large to repeat": as text, bytes, a map or an array.
 #[inline]
 fn mark_omitted<'c, 'a>(cells: &'c mut [Cell<'a>]) -> &'c [Cell<'a>] {
-    for (_, value) in cells.iter_mut() {
+    const PLACEHOLDER: &str = "__debezium_unavailable_value";
+    let is_long = |value: &Value| match value {
+        Value::Text(text) | Value::Escaped(text) | Value::Nested(text) => text.len() >= PLACEHOLDER.len(),
+        Value::Bytes(bytes) => bytes.len() >= PLACEHOLDER.len(),
+        _ => false,
+    };
+    for (_, value) in cells.iter_mut().filter(|(_, value)| is_long(value)) {
         let is_placeholder = match *value {
             Value::Text(
-                "__debezium_unavailable_value"
+                PLACEHOLDER
                 | "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="
                 | "5f5f646562657a69756d5f756e617661696c61626c655f76616c7565",
             )

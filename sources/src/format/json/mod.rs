@@ -89,7 +89,7 @@ impl<'a> Scanner<'a> {
 
     /// Steps over the object that comes next without checking it, if it has no brace inside and `then` follows it.
     /// `then` must have a quote in it, which shows that the brace before it is not within a string.
-    #[inline]
+    #[inline(always)]
     pub fn flat_object(&mut self, then: &str) -> Option<&'a str> {
         let inside = self.rest().strip_prefix(b"{")?;
         let brace = memchr::memchr2(b'{', b'}', inside)?;

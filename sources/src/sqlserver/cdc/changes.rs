@@ -134,7 +134,7 @@ impl Layout {
     fn place(&self, row: &Row) -> Place {
         let first = self.table.fields.len();
         let [lsn, seqval] = [first, first + 1].map(|place| Lsn::read(row.bytes(place)).unwrap_or_default());
-        let position = log_position(self.generation, &lsn.0, row.int(first + 3) as u32, &seqval.0);
+        let position = log_position(self.generation, lsn.number(), row.int(first + 3) as u32, seqval.number());
         Place { lsn, position, operation: row.int(first + 2) }
     }
 
