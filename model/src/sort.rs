@@ -33,8 +33,13 @@ pub fn sort_rows(batches: &[ChangeBatch], rows: &mut [RowRef]) -> Vec<Range<usiz
         let Some(places) = (run.len() > SHORT_RUN).then(|| varying_bytes(batches, run, depth)).flatten() else {
             let identity =
                 |entry: &Entry| (entry.position(batches), batches[entry.batch as usize].key(entry.row as usize));
-            run.sort_unstable_by_key(identity);
-            repeats.extend(ties(run, range.start, |a, b| identity(a) == identity(b)));
+            match run {
+                [first, second] if identity(first) == identity(second) => repeats.push(range),
+                _ => {
+                    run.sort_unstable_by_key(identity);
+                    repeats.extend(ties(run, range.start, |a, b| identity(a) == identity(b)));
+                }
+            }
             continue;
         };
         for entry in run.iter_mut() {

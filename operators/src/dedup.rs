@@ -3,6 +3,7 @@
 //! Sorting puts repeats within an epoch side by side. History knows all the others, so the result never depends
 //! on a watermark or a window.
 
+use std::iter;
 use std::sync::Arc;
 
 use tidewell_model::{ChangeBatch, Comparer, History, Result, RowRef, Schema, Seen, sort_rows};
@@ -21,28 +22,36 @@ pub fn dedup(
     history: &mut dyn History,
 ) -> Result<Distinct> {
     let groups = sort_rows(batches, &mut sorted);
-    let repeated: Vec<_> = groups.iter().flat_map(|group| &sorted[group.clone()]).copied().collect();
-    let repeats = ChangeBatch::gather(schema, batches, &repeated)?;
-    let comparer = Comparer::new(&repeats, &repeats)?;
-    let (mut conflicting, mut unique) = (Vec::new(), Vec::with_capacity(sorted.len()));
-    // How far `sorted` and `repeated` have been dealt with.
-    let (mut done, mut repeats_done) = (0, 0);
+    // One pass copies them all: the first row of each position and key in order, and after those the repeats.
+    let (mut firsts, mut repeats) = (Vec::with_capacity(sorted.len()), Vec::new());
+    let (mut rivals, mut done) = (Vec::with_capacity(groups.len()), 0);
+    let count = sorted.len() - groups.iter().map(|group| group.len() - 1).sum::<usize>();
     for group in groups {
-        let rows = repeats_done..repeats_done + group.len();
-        // The least values win a conflict, so that the order of arrival does not.
-        let least = rows.clone().fold(rows.start, |least, row| {
-            if row != least && comparer.compare(row, least).is_lt() { row } else { least }
-        });
-        unique.extend_from_slice(&sorted[done..group.start]);
-        unique.push(repeated[least]);
-        (done, repeats_done) = (group.end, rows.end);
-        conflicting
-            .extend(rows.filter(|row| *row != least && comparer.compare(*row, least).is_ne()).map(|row| row as u32));
+        firsts.extend_from_slice(&sorted[done..=group.start]);
+        let start = count + repeats.len();
+        repeats.extend(&sorted[group.start + 1..group.end]);
+        rivals.push((firsts.len() - 1, start..count + repeats.len()));
+        done = group.end;
     }
-    unique.extend_from_slice(&sorted[done..]);
-    let mut conflicts = vec![repeats.take(&conflicting)?];
+    firsts.extend_from_slice(&sorted[done..]);
+    firsts.extend_from_slice(&repeats);
+    let all = ChangeBatch::gather(schema, batches, &firsts)?;
 
-    let mut rows = ChangeBatch::gather(schema, batches, &unique)?;
+    let comparer = Comparer::new(&all, &all)?;
+    let (mut kept, mut conflicting) = (Vec::from_iter(0..count as u32), Vec::new());
+    for (first, others) in rivals {
+        // The least values win a conflict, so that the order of arrival does not.
+        let least =
+            others.clone().fold(first, |least, row| if comparer.compare(row, least).is_lt() { row } else { least });
+        kept[first] = least as u32;
+        let losers = iter::once(first).chain(others).filter(|row| *row != least);
+        conflicting.extend(losers.filter(|row| comparer.compare(*row, least).is_ne()).map(|row| row as u32));
+    }
+    let mut conflicts = vec![all.take(&conflicting)?];
+    // A slice keeps the repeats in memory, where nothing counts them.
+    let can_slice = conflicting.is_empty() && repeats.len() * 8 <= count;
+    let mut rows = if can_slice { all.slice(0, count) } else { all.take(&kept)? };
+
     let seen = history.seen(&rows)?;
     if !seen.is_empty() {
         let conflicting = seen.iter().filter(|(_, seen)| *seen == Seen::Conflict);

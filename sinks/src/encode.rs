@@ -20,6 +20,8 @@ use crate::stored::POSITION;
 
 /// A look-up into history reads a page of each column.
 const PAGE_ROWS: usize = 8192;
+/// Every late row is looked for among the positions, so their pages are smaller still.
+const POSITION_PAGE_BYTES: usize = 16 << 10;
 const SAMPLE_ROWS: usize = 256;
 
 /// How to write rows like `rows`. The `indexed` columns get statistics for each page.
@@ -31,6 +33,9 @@ pub fn properties(rows: &RecordBatch, indexed: &[String]) -> WriterProperties {
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_data_page_row_count_limit(if indexed.is_empty() { 8 * PAGE_ROWS } else { PAGE_ROWS })
         .set_write_batch_size(PAGE_ROWS);
+    if !indexed.is_empty() {
+        properties = properties.set_column_data_page_size_limit(POSITION.into(), POSITION_PAGE_BYTES);
+    }
     for (field, array) in rows.schema_ref().fields().iter().zip(rows.columns()) {
         let path = || ColumnPath::new(vec![field.name().clone()]);
         let is_indexed = indexed.iter().any(|name| tidewell_model::same_name(name, field.name()));

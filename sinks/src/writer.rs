@@ -88,10 +88,8 @@ impl Writer {
 
     /// Starts to store the queued files, once those before them are stored. That wait is the sink's back-pressure.
     pub fn send(&mut self) -> Result<()> {
-        if let Some(storing) = self.storing.take() {
-            storing.join().expect("a panic ends the process")?;
-        }
         if !self.queued.is_empty() {
+            self.wait()?;
             let (files, store) = (std::mem::take(&mut self.queued), self.lake.store.clone());
             let put_all =
                 move || in_parallel(REQUESTS_MAX, &files, |(path, bytes)| store.put(path, bytes.clone())).map(drop);
@@ -103,7 +101,11 @@ impl Writer {
     /// Returns once every file so far is durable.
     pub fn sync(&mut self) -> Result<()> {
         self.send()?;
-        self.send()
+        self.wait()
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.storing.take().map_or(Ok(()), |storing| storing.join().expect("a panic ends the process"))
     }
 }
 
