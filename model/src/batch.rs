@@ -329,3 +329,34 @@ pub fn array_bytes(array: &ArrayRef) -> usize {
         _ => array.to_data().get_slice_memory_size().unwrap_or(0),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Column, ColumnType, Origin};
+
+    fn schema(kind: ColumnType) -> Arc<Schema> {
+        let columns = vec![Column::new("id", kind, Origin::Inferred)];
+        Arc::new(Schema { key: Some(vec!["id".to_string()]), columns, ..Schema::default() })
+    }
+
+    #[test]
+    fn keys_in_a_column_survive_mixing_widening_and_the_wire() {
+        let numbers = schema(ColumnType::Int64);
+        let batch = |ids: [Option<i64>; 2], ops: [Op; 2]| {
+            let (ids, positions) = (Arc::new(Int64Array::from_iter(ids)), BinaryArray::from_iter_values([[1], [2]]));
+            let ops = ops.map(|op| op as u8).to_vec().into();
+            ChangeBatch::new(numbers.clone(), vec![ids], ops, vec![0; 2].into(), Some(positions)).unwrap()
+        };
+        let keys = |batch: ChangeBatch| Vec::from_iter((0..batch.len()).map(|row| batch.key(row)));
+        let plain = batch([Some(7), Some(-1)], [Op::Insert; 2]);
+        let truncated = batch([None, Some(7)], [Op::Truncate, Op::Insert]);
+        let (seven, minus_one) = (Key(0x8000_0000_0000_0007), Key(0x7FFF_FFFF_FFFF_FFFF));
+
+        assert_eq!(keys(ChangeBatch::decode(&plain.slice(1, 1).encode().unwrap()).unwrap()), [minus_one]);
+        let widened = plain.conform(&schema(ColumnType::String)).unwrap();
+        assert_eq!(keys(widened.take(&[1, 0]).unwrap()), [minus_one, seven]);
+        let mixed = ChangeBatch::concat(&numbers, &[plain, truncated]).unwrap();
+        assert_eq!(keys(mixed), [seven, minus_one, Key::ABSENT, seven]);
+    }
+}

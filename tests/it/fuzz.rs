@@ -75,8 +75,12 @@ fn fuzz(format: &str, table: &str, sample: impl AsRef<[u8]>) {
     let rows_in = |input: &[u8]| {
         project.write("in/0", input);
         let mut rows = 0;
-        let read =
-            tidewell_dataflows::sample(&plan, &plan.sources[0], u64::MAX, |_, decoded| rows += decoded.batches.len());
+        let read = tidewell_dataflows::sample(&plan, &plan.sources[0], u64::MAX, |_, decoded| {
+            for (_, batch) in decoded.batches {
+                batch.columns.iter().for_each(|column| column.to_data().validate_full().unwrap());
+                rows += batch.len();
+            }
+        });
         read.map_or(0, |()| rows)
     };
     assert!(rows_in(sample.as_ref()) > 0, "the sample itself must be readable");
