@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use tidewell_model::Fault;
+use tidewell_model::{Fault, damage};
 
 use crate::{cli, commands, terminal};
 
@@ -13,7 +13,10 @@ pub fn main() -> ExitCode {
     // Other workers would wait for a panicked one for ever.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        match damage::cause_of_panic() {
+            Some(error) => terminal::report_error(&error, cli.log_format),
+            None => report(panic),
+        }
         std::process::exit(1);
     }));
     match commands::execute(cli.command) {

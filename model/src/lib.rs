@@ -4,6 +4,7 @@ mod batch;
 mod canonical;
 mod cast;
 mod compare;
+pub mod damage;
 mod error;
 mod gather;
 mod history;

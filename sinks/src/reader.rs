@@ -15,6 +15,7 @@ use parquet::arrow::arrow_reader::{
 use parquet::file::metadata::PageIndexPolicy;
 use parquet::file::reader::{ChunkReader, Length};
 use roaring::RoaringBitmap;
+use tidewell_model::damage::guarded;
 use tidewell_model::position::{MICROS_BYTES, ordered};
 use tidewell_model::record::DataFile;
 use tidewell_model::{Context, Error, Fault, Result, same_name};
@@ -36,7 +37,8 @@ impl Lake {
         let path = format!("{folder}/{}", file.name);
         let input = Input { ranges: self.store.open(&path, file.bytes)?, at: 0, bytes: file.bytes };
         let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Optional);
-        let metadata = ArrowReaderMetadata::load(&input, options).context(|| format!("{path} is damaged"));
+        let metadata = guarded(&path, || ArrowReaderMetadata::load(&input, options));
+        let metadata = metadata.context(|| format!("{path} is damaged"));
         let metadata = metadata.map_err(|error| input.ranges.cause(error))?;
         let batch_rows = (BATCH_BYTES * file.rows / file.memory_bytes.max(1)).clamp(1, 1 << 16) as usize;
         Ok(StoredFile { path, input, metadata, batch_rows })
@@ -85,10 +87,11 @@ impl StoredFile {
             builder = builder.with_row_selection(selection);
         }
         let (path, ranges) = (self.path.clone(), self.input.ranges.clone());
-        Ok(builder
-            .with_batch_size(self.batch_rows)
-            .build()?
-            .map(move |batch| batch.context(|| format!("could not read {path}")).map_err(|error| ranges.cause(error))))
+        let mut reader = guarded(&path, || builder.with_batch_size(self.batch_rows).build())?;
+        Ok(std::iter::from_fn(move || {
+            let batch = guarded(&path, || reader.next().transpose()).context(|| format!("could not read {path}"));
+            batch.map_err(|error| ranges.cause(error)).transpose()
+        }))
     }
 
     /// The part of `selection` that `keep` accepts, judging by `columns` alone.

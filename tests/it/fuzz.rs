@@ -152,8 +152,7 @@ fn change_events() {
     );
 }
 
-#[test]
-fn parquet_files() {
+fn parquet_sample() -> Vec<u8> {
     let columns: Vec<(_, ArrayRef)> = vec![
         ("id", Arc::new(Int32Array::from(vec![1, 2]))),
         ("at", Arc::new(TimestampNanosecondArray::from(vec![1, 2]))),
@@ -161,5 +160,21 @@ fn parquet_files() {
         ("d", Arc::new(Decimal128Array::from(vec![1, 2]))),
         ("w", Arc::new(ListArray::from_iter_primitive::<Int32Type, _, _>([Some([Some(1)]), None]))),
     ];
-    fuzz("parquet", "key = ['id']\ntime = 'at'", parquet(columns));
+    parquet(columns)
+}
+
+#[test]
+fn parquet_files() {
+    fuzz("parquet", "key = ['id']\ntime = 'at'", parquet_sample());
+}
+
+#[test]
+fn parquet_that_makes_the_library_panic_gets_an_error() {
+    let project = Project::of_files("", "format = 'parquet'", "key = ['id']\ntime = 'at'");
+    // With this seed, a page refers to a dictionary that is not there.
+    project.write("in/broken", mangle(&mut Rng::with_seed(5_262_450_813_012_021), &parquet_sample()));
+    project.once(1).fails(1, &["could not read", "in/broken", "the Parquet is damaged"]);
+    project.write("in/broken", parquet_sample());
+    project.once(1).ok();
+    assert_eq!(project.count("t", "applied"), 2);
 }

@@ -8,6 +8,7 @@ use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchR
 use parquet::file::reader::{ChunkReader, Length};
 use serde::{Deserialize, Serialize};
 use tidewell_model::Result;
+use tidewell_model::damage::guarded;
 
 use super::location::{Location, Stamp};
 use crate::format::change_table::{Cut, MetaColumns, Pairer};
@@ -42,7 +43,8 @@ pub(super) fn is_parquet(file: &Location) -> Result<bool> {
 }
 
 pub(super) fn columns_of(file: &Location) -> Result<Vec<String>> {
-    let builder = ParquetRecordBatchReaderBuilder::try_new(file.chunks()?)?;
+    let chunks = file.chunks()?;
+    let builder = guarded(&file.name, || ParquetRecordBatchReaderBuilder::try_new(chunks))?;
     Ok(builder.schema().fields().iter().map(|field| field.name().clone()).collect())
 }
 
@@ -73,13 +75,15 @@ impl ParquetFile {
         if footer_checksum != self.offset.footer_checksum {
             self.offset = Offset { rows: 0, footer_checksum };
         }
-        let builder = ParquetRecordBatchReaderBuilder::try_new(file)?;
+        let builder = guarded(&self.file.name, || ParquetRecordBatchReaderBuilder::try_new(file))?;
         let rows = usize::try_from(builder.metadata().file_metadata().num_rows())?;
-        let bytes: i64 = builder.metadata().row_groups().iter().map(|group| group.total_byte_size()).sum();
+        let sizes = builder.metadata().row_groups().iter().map(|group| group.total_byte_size());
+        let bytes = sizes.fold(0, i64::saturating_add);
         let batch_rows = (BATCH_BYTES / (bytes as usize / rows.max(1)).max(1)).clamp(1, BATCH_ROWS_MAX);
         self.opened = Some((stamp, rows));
         if self.offset.rows < rows {
-            self.reader = Some(builder.with_offset(self.offset.rows).with_batch_size(batch_rows).build()?);
+            let builder = builder.with_offset(self.offset.rows).with_batch_size(batch_rows);
+            self.reader = Some(guarded(&self.file.name, || builder.build())?);
         }
         Ok(())
     }
@@ -115,7 +119,8 @@ impl ParquetFile {
                     }));
                 }
             }
-            let Some(more) = self.reader.as_mut().and_then(Iterator::next).transpose()? else {
+            let more = || self.reader.as_mut().and_then(Iterator::next).transpose();
+            let Some(more) = guarded(&self.file.name, more)? else {
                 self.reader = None;
                 return Ok(None);
             };
