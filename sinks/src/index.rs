@@ -4,6 +4,7 @@
 //! page once. That fails when files overlap, as they do for shuffled input and for a snapshot, whose rows share one
 //! position. A file that keeps being searched in vain is therefore summarised in memory, and not searched again.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -180,11 +181,13 @@ fn rows_within(batch: &ChangeBatch, positions: &Range<Position>) -> Range<usize>
     batch.rows_before(&positions.start)..batch.rows_before(&positions.end)
 }
 
-/// The row of a sorted batch that has a stored row's identity. In a replay it is the one at `likely`.
+/// The row of a sorted batch that has a stored row's identity. In a replay it is the one at `likely`, or there is none.
 fn find(batch: &ChangeBatch, identity: (&[u8], Key), likely: usize) -> Option<usize> {
     let at = |row| (batch.position(row), batch.key(row));
-    if likely < batch.len() && at(likely) == identity {
-        return Some(likely);
+    match if likely < batch.len() { at(likely).cmp(&identity) } else { Ordering::Greater } {
+        Ordering::Equal => return Some(likely),
+        Ordering::Greater if likely == 0 || at(likely - 1) < identity => return None,
+        _ => {}
     }
     Some(batch.partition_point(|row| at(row) < identity)).filter(|row| *row < batch.len() && at(*row) == identity)
 }
@@ -216,7 +219,11 @@ impl History for HistoryIndex {
                 continue;
             }
             let file = self.lake.open(&self.folder, &indexed.file)?;
-            let (selection, looked_at) = file.positions_in(stored::order_column(&self.schema), &points)?;
+            let order = stored::order_column(&self.schema);
+            let pages = file.pages_with(order, &points)?;
+            let looked_at = pages.row_count();
+            // Where most rows are wanted, picking them out costs more than reading the rest.
+            let selection = if points.len() * 2 > looked_at { pages } else { file.rows_with(pages, order, &points)? };
             let (seen_before, mut likely) = (seen.len(), within.start);
             for stored in
                 selection.selects_any().then(|| file.read(None, Some(selection))).transpose()?.into_iter().flatten()
@@ -256,7 +263,7 @@ impl History for HistoryIndex {
                 continue;
             }
             let file = self.lake.open(&self.folder, file)?;
-            let (selection, _) = file.positions_in(stored::order_column(&self.schema), &ranges)?;
+            let selection = file.positions_in(stored::order_column(&self.schema), &ranges)?;
             let selection = file.narrow(selection, &identity_columns, |stored| {
                 let rows = stored::to_changes(stored, &identity)?;
                 Ok(BooleanArray::new(

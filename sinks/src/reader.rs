@@ -144,35 +144,55 @@ impl StoredFile {
     }
 
     /// The rows of a history file whose positions may be in `ranges`, which are inclusive, sorted and apart.
-    /// `order` is `_position`, or `_time` for events. Also returns how many rows had to be looked at.
-    pub fn positions_in(&self, order: &str, ranges: &[(&[u8], &[u8])]) -> Result<(RowSelection, usize)> {
-        // An event's position starts with its time, which is all that the order column can tell.
-        let is_time = order == crate::stored::TIME;
-        let known = |position: &[u8]| if is_time { position.len().min(MICROS_BYTES) } else { position.len() };
+    /// `order` is `_position`, or `_time` for events.
+    pub fn positions_in(&self, order: &str, ranges: &[(&[u8], &[u8])]) -> Result<RowSelection> {
+        self.rows_with(self.pages_with(order, ranges)?, order, ranges)
+    }
+
+    /// The first step of [`Self::positions_in`], which reads only the page index.
+    pub(crate) fn pages_with(&self, order: &str, ranges: &[(&[u8], &[u8])]) -> Result<RowSelection> {
         let starts_by =
-            |index: usize, value: &[u8]| ranges.get(index).is_some_and(|(start, _)| &start[..known(start)] <= value);
-        let first_reaching = |value: &[u8]| ranges.partition_point(|(_, end)| &end[..known(end)] < value);
-        let pages = self.pages(order, |least, greatest, page| {
-            with_order(greatest, page, |greatest| starts_by(with_order(least, page, first_reaching), greatest))
-        })?;
-        let looked_at = pages.row_count();
-        let rows = self.narrow(pages, &[order.to_string()], |batch| {
+            |index: usize, value: &[u8]| ranges.get(index).is_some_and(|(start, _)| known(order, start) <= value);
+        self.pages(order, |least, greatest, page| {
+            let first = with_order(least, page, |least| first_reaching(order, ranges, least));
+            with_order(greatest, page, |greatest| starts_by(first, greatest))
+        })
+    }
+
+    /// The second step, which reads the `order` column of `pages`.
+    pub(crate) fn rows_with(
+        &self,
+        pages: RowSelection,
+        order: &str,
+        ranges: &[(&[u8], &[u8])],
+    ) -> Result<RowSelection> {
+        self.narrow(pages, &[order.to_string()], |batch| {
             let (values, mut wanted) = (batch.column(0), BooleanBufferBuilder::new(batch.num_rows()));
             let run = |from: usize, goes_on: &dyn Fn(&[u8]) -> bool| {
                 gallop(values.len() - from, |row| with_order(values, from + row, goes_on))
             };
-            for (start, end) in &ranges[with_order(values, 0, first_reaching)..] {
-                wanted.append_n(run(wanted.len(), &|value| value < &start[..known(start)]), false);
-                wanted.append_n(run(wanted.len(), &|value| value <= &end[..known(end)]), true);
+            for (start, end) in &ranges[with_order(values, 0, |first| first_reaching(order, ranges, first))..] {
+                let (start, end) = (known(order, start), known(order, end));
+                wanted.append_n(run(wanted.len(), &|value| value < start), false);
+                wanted.append_n(run(wanted.len(), &|value| value <= end), true);
                 if wanted.len() == values.len() {
                     break;
                 }
             }
             wanted.append_n(values.len() - wanted.len(), false);
             Ok(BooleanArray::new(wanted.finish(), None))
-        })?;
-        Ok((rows, looked_at))
+        })
     }
+}
+
+/// What the `order` column can tell of a position. An event's starts with its time.
+fn known<'a>(order: &str, position: &'a [u8]) -> &'a [u8] {
+    if order == crate::stored::TIME { &position[..position.len().min(MICROS_BYTES)] } else { position }
+}
+
+/// The first of `ranges` that does not end before `value`.
+fn first_reaching(order: &str, ranges: &[(&[u8], &[u8])], value: &[u8]) -> usize {
+    ranges.partition_point(|(_, end)| known(order, end) < value)
 }
 
 /// How many of the first `count` numbers pass a test that only a first stretch of them does. A short one is found soon.
