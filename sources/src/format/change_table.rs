@@ -73,6 +73,7 @@ pub(crate) struct MetaColumns {
 
 /// A row's place in the log, and its operation code.
 #[derive(Clone, Copy, PartialEq)]
+// Aligned, so that within a `Result` it is copied in whole words.
 #[repr(align(8))]
 pub(crate) struct Place {
     position: LogPosition,

@@ -116,3 +116,19 @@ impl<'a> Places<'a> {
         self.start < self.end
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_differs_from_one_with_any_other_byte_or_length() {
+        for length in 0..40 {
+            let name = "a".repeat(length);
+            assert!(is_same(&name, &name.clone()) && !is_same(&name, &"a".repeat(length + 1)));
+            for place in 0..length {
+                assert!(!is_same(&name, &format!("{}b{}", &name[..place], &name[place + 1..])));
+            }
+        }
+    }
+}

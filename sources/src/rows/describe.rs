@@ -6,6 +6,7 @@ use super::Unit;
 
 /// How a value is encoded, where its type alone does not say.
 #[derive(Clone, Debug, Default, PartialEq)]
+// A plain tag, for the same reason as `ColumnType`.
 #[repr(u8)]
 pub enum Wire {
     #[default]
